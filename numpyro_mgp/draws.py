@@ -1,0 +1,56 @@
+"""What passes between a method, its sampler and the output: plain arrays and labels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from numpyro_mgp.bags import Bags
+from numpyro_mgp.model.rows import DataSites
+from numpyro_mgp.runtime import Seed
+from numpyro_mgp.units import Design, Units
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What a method asks of a sampler."""
+
+    functionals: Sequence[Any] = ()
+    log_likelihood: bool = False
+    horizon: int | None = None
+    tail: bool = True
+    design: Design | None = None  # None unless the data will be resampled
+    data_sites: DataSites = None
+    global_sites: Sequence[str] = ()
+    progress_bar: bool | None = None
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Arrays with one draw in each row. In a bagged run, each bag's come in turn."""
+
+    posterior: Mapping[str, np.ndarray]
+    sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    log_likelihood: Mapping[str, np.ndarray] = field(default_factory=dict)
+    observed_data: Mapping[str, np.ndarray] = field(default_factory=dict)
+    plates: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_attrs(self, **attrs: Any) -> "Draws":
+        return replace(self, attrs={**self.attrs, **attrs})
+
+
+class Sampler(Protocol):
+    """A method bound to its data. This is all that ``bag`` knows of what it wraps."""
+
+    @property
+    def units(self) -> Units: ...
+
+    def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
+        """Settle ``bag``'s ``weights`` option, and say why, given multinomial bags."""
+        ...
+
+    def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
+        """Draw ``num_draws`` for each bag, or for the data as they are."""
+        ...

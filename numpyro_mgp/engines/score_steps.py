@@ -1,0 +1,119 @@
+"""The parametric predictive rule: steps along the score, scaled by the information."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from numpyro_mgp.model.likelihood import BATCH, Outcome
+from numpyro_mgp.runtime import as_key
+
+
+class State(NamedTuple):
+    position: Any
+    root: Any  # root @ root.T is the inverse of the precision P
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ScoreSteps:
+    """The steps of a path. A row's data is its index, since the model holds the rest."""
+
+    outcomes: dict[str, Outcome]
+
+    def draw(self, rng_key: jax.Array, state: State, row: jax.Array) -> Any:
+        """An outcome for each cell, and a key for any information that is simulated."""
+        drawn = {}
+        for i, (name, site) in enumerate(self.outcomes.items()):
+            values, mask = site.cells(state.position, row)
+            keys = _keys(
+                rng_key if i == 0 else jax.random.fold_in(rng_key, i), len(mask)
+            )
+            drawn[name] = jax.vmap(site.draw)(keys, values)
+        return drawn, jax.random.key_data(jax.random.fold_in(rng_key, len(drawn)))
+
+    def update(self, state: State, row: jax.Array, outcome: Any) -> State:
+        drawn, key = outcome
+        pieces = [
+            _innovations(site, as_key(key), state.position, row, drawn[name])
+            for name, site in self.outcomes.items()
+        ]
+        factors, innovations = (
+            jnp.concatenate(parts) for parts in zip(*pieces, strict=True)
+        )
+        return lax.scan(
+            _rank_one, state, (factors, innovations), unroll=len(factors) < 4
+        )[0]
+
+    def tail(self, rng_key: jax.Array, state: State) -> State:
+        noise = jax.random.normal(rng_key, state.position.shape)
+        return state._replace(position=state.position + jnp.sum(state.root * noise, 1))
+
+    def estimate(self, state: State) -> jax.Array:
+        return state.position
+
+
+def _keys(rng_key: jax.Array, count: int) -> jax.Array:
+    return jax.random.key_data(
+        rng_key[None] if count == 1 else jax.random.split(rng_key, count)
+    )
+
+
+def _innovations(
+    site: Outcome,
+    rng_key: jax.Array,
+    position: jax.Array,
+    row: jax.Array,
+    outcomes: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Write a row's score as Σ g·u, with uncorrelated u of unit variance.
+
+    The row's information is then Σ g gᵀ.
+    """
+    values, mask, jacobian = site.linearise(position, jnp.eye(len(position)), row)
+    size = jacobian.shape[1]
+    # Enough draws that the simulated information has full rank.
+    rounds = 2 + size // 4
+
+    def one(
+        key: jax.Array, values: Any, jacobian: jax.Array, outcome: jax.Array
+    ) -> Any:
+        mean, information = site.information(as_key(key), values, rounds)
+        score = site.score(values, outcome) - mean
+        if site.simulated:  # the noise in the mean has added to the variance
+            score *= (1 + 1 / (rounds * BATCH)) ** -0.5
+        floor = 1e-4 * jnp.diag(information)
+
+        def eliminate(carry: Any, k: jax.Array) -> Any:
+            # A Cholesky step that skips redundant parameters, such as one of K logits.
+            information, score = carry
+            pivot = information[k, k]
+            inverse = jnp.where(pivot > floor[k], lax.rsqrt(pivot), 0)
+            column, u = information[k] * inverse, score[k] * inverse
+            carry = information - jnp.outer(column, column), score - column * u
+            return carry, (jnp.sum(column[:, None] * jacobian, 0), u)
+
+        return lax.scan(
+            eliminate, (information, score), jnp.arange(size), unroll=size < 4
+        )[1]
+
+    factors, innovations = jax.vmap(one)(
+        _keys(rng_key, len(mask)), values, jacobian, outcomes
+    )
+    factors = jnp.where(mask[:, None, None], factors, 0).reshape(-1, len(position))
+    return factors, jnp.where(mask[:, None], innovations, 0).ravel()
+
+
+def _rank_one(state: State, piece: Any) -> tuple[State, None]:
+    """Add g gᵀ to P, and take a step whose covariance is the fall in P⁻¹.
+
+    Updating a square root of P⁻¹ keeps it positive definite in float32.
+    """
+    factor, innovation = piece
+    whitened = jnp.sum(state.root * factor[:, None], 0)
+    gain = jnp.sum(state.root * whitened, 1)
+    norm = jnp.sqrt(1 + jnp.sum(whitened**2))
+    root = state.root - jnp.outer(gain, whitened) / (norm * (norm + 1))
+    return State(state.position + gain * innovation / norm, root), None

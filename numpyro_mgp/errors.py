@@ -1,0 +1,38 @@
+"""What the library raises, and the checks of options that every method shares."""
+
+from numbers import Integral
+
+MEMORY_LIMIT = 4 * 2**30
+
+
+class ModelError(ValueError):
+    """The method cannot give a right answer for this model."""
+
+
+class DataError(ValueError):
+    """The data or an option cannot be used as given."""
+
+
+class ReliabilityWarning(UserWarning):
+    """The run finished, but one of its checks says not to trust it as it stands."""
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse an option that is not a whole number of at least ``minimum``."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or int(value) < minimum
+    ):
+        raise DataError(
+            f"`{name}` is {value!r}. Pass a whole number of at least {minimum}."
+        )
+
+
+def check_memory(num_bytes: float, what: str, remedy: str) -> None:
+    """Refuse, before any work, a request that would not fit in memory."""
+    if num_bytes > MEMORY_LIMIT:
+        raise DataError(
+            f"{what} would take {num_bytes / 2**30:,.1f} GiB of memory, and the limit "
+            f"is {MEMORY_LIMIT // 2**30} GiB. {remedy}"
+        )

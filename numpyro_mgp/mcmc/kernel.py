@@ -1,0 +1,200 @@
+"""NumPyro's NUTS or HMC transition in a loop whose every length is a run-time value.
+
+Warm-up, sampling, bags and audits therefore share one compiled program.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpyro.infer import HMC, NUTS, init_to_uniform
+from numpyro.infer.hmc import hmc
+from numpyro.infer.hmc_util import dual_averaging
+
+from numpyro_mgp.errors import ModelError
+from numpyro_mgp.mcmc.metric import Metric
+from numpyro_mgp.runtime import as_key
+
+BUFFER = 32  # draws that one call can return
+_EARLY_DEPTH = 6  # long trajectories are wasted until the metric is roughly right
+_MAX_HMC_STEPS = 1023
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A kernel's settings. Those that take part in comparisons shape the program."""
+
+    algo: str
+    max_tree_depth: tuple[int, int]
+    num_steps: int | None
+    trajectory_length: float | None
+    kinetic_fn: Callable[..., Any]
+    forward_mode: bool
+    target_accept_prob: float = field(compare=False)
+    step_size: float = field(compare=False)
+    adapt_step_size: bool = field(compare=False)
+    adapt_mass_matrix: bool = field(compare=False)
+    inverse_mass_matrix: Any = field(compare=False)
+    init_strategy: Callable[..., Any] | None = field(compare=False)
+
+    @classmethod
+    def from_kernel(cls, kernel: HMC) -> "Settings":
+        if type(kernel) not in (HMC, NUTS) or kernel.model is None:
+            raise ModelError(
+                f"{type(kernel).__name__} is not a NUTS or HMC kernel built from a model, "
+                "so its rows cannot be found. Pass the model, or `NUTS(model)`."
+            )
+        depth, strategy = kernel._max_tree_depth, kernel._init_strategy
+        return cls(
+            kernel._algo,
+            depth if isinstance(depth, tuple) else (min(depth, _EARLY_DEPTH), depth),
+            kernel._num_steps,
+            kernel._trajectory_length,
+            kernel._kinetic_fn,
+            kernel._forward_mode_differentiation,
+            kernel._target_accept_prob,
+            float(kernel._step_size),
+            kernel._adapt_step_size,
+            kernel._adapt_mass_matrix,
+            kernel._inverse_mass_matrix,
+            None if strategy is init_to_uniform else strategy,
+        )
+
+
+class Plan(NamedTuple):
+    """What one call does. The step size adapts during its first transitions."""
+
+    num_adapt: int
+    num_skip: int
+    num_draws: int
+    thinning: int
+    early: bool  # far from the posterior: adapt boldly, on short trajectories
+    target_accept_prob: float
+    step_size: float
+
+
+# The statistics of a draw, under ArviZ's names. Those of the transitions that
+# thinning passes over are added to the next draw's.
+STATS = ("lp", "energy", "acceptance_rate", "diverging", "n_steps")
+
+
+def _value_and_grad(forward_mode: bool, fn: Callable[..., Any]) -> Callable[..., Any]:
+    if forward_mode:
+        return lambda x: jax.jacfwd(lambda x: (fn(x),) * 2, has_aux=True)(x)[::-1]
+    return jax.value_and_grad(fn)
+
+
+@partial(jax.jit, static_argnames="settings")
+def transitions(
+    settings: Settings,
+    density: Any,
+    metric: Metric,
+    z: jax.Array,
+    key: jax.Array,
+    plan: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Rows of (z, gradient, statistics), and the step size to go on with."""
+    num_adapt, num_skip, num_draws, thinning, early = plan[:5].astype(int)
+    target, step_size = plan[5:]
+    differentiate = partial(_value_and_grad, settings.forward_mode)
+
+    @jax.custom_jvp
+    def log_density(position: jax.Array) -> jax.Array:
+        return density.value_and_grad(position, differentiate)[0]
+
+    @log_density.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        value, gradient = density.value_and_grad(*primals, differentiate)
+        return value, jnp.sum(gradient * tangents[0])
+
+    def padding(z: jax.Array) -> jax.Array:
+        # Coordinates that are held fixed need some density, or trajectories never turn.
+        return jnp.where(metric.scale > 0, 0, z**2).sum() / 2
+
+    init, step = hmc(
+        lambda z: padding(z) - log_density(metric.position(z)),
+        kinetic_fn=settings.kinetic_fn,
+        algo=settings.algo,
+    )
+    # NumPyro's own warm-up is off; its counter only chooses the tree depth.
+    start = init(
+        z,
+        num_warmup=1,
+        adapt_step_size=False,
+        adapt_mass_matrix=False,
+        num_steps=settings.num_steps,
+        trajectory_length=settings.trajectory_length,
+        max_tree_depth=settings.max_tree_depth,
+        rng_key=as_key(key),
+    )
+    tune_init, tune = dual_averaging(gamma=jnp.where(early, 0.05, 0.2))
+
+    def advance(i: jax.Array, carry: Any) -> Any:
+        state, tuning, step_size, rows = carry
+        adapt_state = start.adapt_state._replace(step_size=step_size)
+        state = state._replace(i=1 - early, adapt_state=adapt_state)
+        if settings.algo == "HMC":
+            state = _jittered(settings, state)
+        state = step(state)._replace(adapt_state=start.adapt_state)
+
+        tuning = tune(target - state.accept_prob, tuning)
+        tuned = jnp.exp(jnp.clip(jnp.where(i + 1 < num_adapt, *tuning[:2]), -40, 10))
+        step_size = jnp.where(i < num_adapt, tuned, step_size)
+
+        slot = jnp.where(i < num_skip, BUFFER, (i - num_skip) // thinning)
+        extra = padding(state.z)
+        latest = jnp.array([extra - state.potential_energy, state.energy - extra])
+        added = jnp.array(
+            [state.accept_prob / thinning, state.diverging, state.num_steps]
+        )
+        row = jnp.concatenate([state.z, -state.z_grad, latest, rows[slot, -3:] + added])
+        return (
+            state,
+            tuning,
+            step_size,
+            lax.dynamic_update_index_in_dim(rows, row, slot, 0),
+        )
+
+    rows = jnp.zeros((BUFFER + 1, 2 * len(z) + len(STATS)))
+    carry = start, tune_init(jnp.log(step_size)), step_size, rows
+    *_, step_size, rows = lax.fori_loop(
+        0, num_skip + num_draws * thinning, advance, carry
+    )
+    return rows, step_size
+
+
+def _jittered(settings: Settings, state: Any) -> Any:
+    """Vary HMC's trajectory. One of fixed length can be periodic after whitening."""
+    rng_key, jitter_key = jax.random.split(state.rng_key)
+    factor = jax.random.uniform(jitter_key, minval=0.5, maxval=1.5)
+    step_size = state.adapt_state.step_size
+    if settings.trajectory_length is None:
+        adapt_state = state.adapt_state._replace(step_size=step_size * factor)
+        return state._replace(rng_key=rng_key, adapt_state=adapt_state)
+    length = jnp.minimum(
+        settings.trajectory_length * factor, _MAX_HMC_STEPS * step_size
+    )
+    return state._replace(rng_key=rng_key, trajectory_length=length)
+
+
+def given_metric(settings: Settings, latents: Any, centre: np.ndarray) -> Metric | None:
+    """The kernel's ``inverse_mass_matrix``, in any of the forms that NumPyro takes."""
+    blocks = settings.inverse_mass_matrix
+    if blocks is None:
+        return None
+    if not isinstance(blocks, dict):
+        blocks = {tuple(sorted(latents)): blocks}
+    covariance = np.eye(len(centre))
+    for names, block in blocks.items():
+        index = np.concatenate(
+            [np.arange(len(centre))[latents[name].index] for name in names]
+        )
+        covariance[np.ix_(index, index)] = (
+            np.diag(block) if np.ndim(block) == 1 else block
+        )
+    return Metric.from_covariance(centre, covariance)

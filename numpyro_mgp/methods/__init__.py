@@ -1,0 +1,1 @@
+"""Methods: immutable objects whose ``run`` takes a key and the model's arguments."""

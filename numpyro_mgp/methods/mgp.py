@@ -1,0 +1,60 @@
+"""The martingale posterior."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from numpyro_mgp.draws import Request, Sampler
+from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
+from numpyro_mgp.engines.sampler import EngineSampler
+from numpyro_mgp.errors import ModelError, check_count
+from numpyro_mgp.functionals import Functional
+from numpyro_mgp.methods.base import Method
+
+AnyEngine = Parametric | PosteriorPredictive | Engine
+
+
+@dataclass(frozen=True, eq=False)
+class MGP(Method):
+    """The martingale posterior: simulate the unseen rows, then read off the estimate.
+
+    Args:
+        engine: `Parametric`, `PosteriorPredictive` or an `Engine` of your own.
+        functional: a function of the completed population, or a list of them.
+        horizon: the steps to simulate; by default the engine chooses.
+        tail: whether to add the remaining steps, so that draws come from the limit.
+
+    The other options are those of `Bayes`.
+    """
+
+    engine: AnyEngine
+    functional: Functional | Sequence[Functional] | None = None
+    _: KW_ONLY
+    horizon: int | None = None
+    tail: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.engine, AnyEngine):
+            raise ModelError(
+                f"`MGP` needs an engine, but got {self.engine!r}. Wrap a model as "
+                "`Parametric(model)` or `PosteriorPredictive(model)`, or subclass `Engine`."
+            )
+        if self.horizon is not None:
+            check_count("horizon", self.horizon, minimum=0 if self.tail else 1)
+
+    def request(self) -> Request:
+        return self._request(self.functional, horizon=self.horizon, tail=self.tail)
+
+    def bind(self, request: Request, args: Any, kwargs: Any) -> Sampler:
+        if isinstance(self.engine, Engine):
+            return EngineSampler.create(self.engine, request, args, kwargs)
+        return self.engine.bind(request, args, kwargs)
+
+    def labels(self, bagged: bool) -> dict[str, Any]:
+        name = "bMGP" if bagged else "MGP"
+        return {
+            "method": name,
+            "engine": type(self.engine).__name__,
+            "tail": int(self.tail),
+        }

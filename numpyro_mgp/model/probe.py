@@ -1,0 +1,132 @@
+"""Find out numerically which parameters move which terms of the log density.
+
+A derivative that is zero by the model's structure is exactly zero, so a few dozen
+directional derivatives carry a 64-bit code from parameters to terms or back.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from numpyro_mgp.model.traced import TracedModel
+from numpyro_mgp.runtime import float_dtype
+from numpyro_mgp.tracing import Program, run
+
+NOBODY, SEVERAL = -1, -2
+
+
+def _flat(terms: Program, position: jax.Array) -> jax.Array:
+    return ravel_pytree(terms(position))[0]
+
+
+def _forward(terms: Program, position: jax.Array, tangent: jax.Array) -> Any:
+    return jax.jvp(lambda x: _flat(terms, x), (position,), (tangent,))
+
+
+def _backward(terms: Program, position: jax.Array, cotangent: jax.Array) -> jax.Array:
+    return jax.vjp(lambda x: _flat(terms, x), position)[1](cotangent)[0]
+
+
+def evaluate(terms: Program, position: np.ndarray, tangent: Any = None) -> Any:
+    """All terms as one vector, and their derivatives along ``tangent``."""
+    dtype = float_dtype()
+    tangent = np.ones(len(position)) if tangent is None else tangent
+    inputs = position.astype(dtype), tangent.astype(dtype)
+    return jax.device_get(run(terms, *inputs, how=_forward))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The terms of all sites as one vector, around one ordinary position."""
+
+    model: TracedModel
+    position: np.ndarray
+
+    @cached_property
+    def slices(self) -> dict[str, slice]:
+        slices, stop = {}, 0
+        for name, aval in self.model.terms.shapes.items():
+            slices[name] = slice(stop, stop := stop + aval.size)
+        return slices
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return evaluate(self.model.terms, self.position)[0]
+
+    def at(self, position: np.ndarray) -> "Probe":
+        return replace(self, position=position)
+
+    def select(self, names: Any) -> np.ndarray:
+        """A mask over the terms of the named sites."""
+        mask = np.zeros(len(self.values), bool)
+        for name in names:
+            mask[self.slices[name]] = True
+        return mask
+
+    def split(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        sites = self.model.sites
+        return {
+            name: vector[at].reshape(sites[name].shape)
+            for name, at in self.slices.items()
+        }
+
+    def site_at(self, index: int) -> str:
+        return next(name for name, at in self.slices.items() if index < at.stop)
+
+    def jacobian(self, parameters: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        """The derivatives of the masked terms by the indexed parameters."""
+        indices = np.arange(self.model.size)
+        columns = [
+            evaluate(self.model.terms, self.position, indices == j)[1][terms]
+            for j in parameters
+        ]
+        return np.stack(columns, axis=1)
+
+    def moved_by(self, parameters: np.ndarray) -> np.ndarray:
+        """Which terms depend on any of the masked parameters."""
+        tangent = parameters * self._jitter[: len(parameters)]
+        return evaluate(self.model.terms, self.position, tangent)[1] != 0
+
+    def moving(self, terms: np.ndarray) -> np.ndarray:
+        """Which parameters any of the masked terms depend on."""
+        inputs = self.position, terms * self._jitter[: len(terms)]
+        inputs = jax.tree.map(lambda x: x.astype(float_dtype()), inputs)
+        return np.asarray(run(self.model.terms, *inputs, how=_backward)) != 0
+
+    def codes_to_terms(self, codes: np.ndarray) -> np.ndarray:
+        """For each term, the bitwise OR of the codes of the parameters that move it."""
+        return _carry(self.moved_by, codes, len(self.values))
+
+    def codes_to_parameters(self, codes: np.ndarray) -> np.ndarray:
+        """For each parameter, the bitwise OR of the codes of the terms that it moves."""
+        return _carry(self.moving, codes, self.model.size)
+
+    @cached_property
+    def _jitter(self) -> np.ndarray:
+        # Unequal coefficients keep non-zero derivatives from cancelling.
+        size = max(len(self.values), self.model.size)
+        return np.random.default_rng(0).uniform(1, 2, size)
+
+
+def _carry(reach: Any, codes: np.ndarray, size: int) -> np.ndarray:
+    result = np.zeros(size, np.uint64)
+    used = int(np.bitwise_or.reduce(codes))
+    for bit in (np.uint64(1 << b) for b in range(64) if used >> b & 1):
+        result |= reach((codes & bit) != 0) * bit
+    return result
+
+
+def encode(owners: np.ndarray, count: int) -> np.ndarray:
+    """Codes whose OR tells one owner from several: an index beside its complement."""
+    full = 2 ** int(count).bit_length() - 1
+    owners = owners.astype(np.int64)
+    return np.where(owners >= 0, owners | (full - owners) << 32, 0).astype(np.uint64)
+
+
+def decode(codes: np.ndarray) -> np.ndarray:
+    low, high = (codes & 0xFFFFFFFF).astype(np.int64), (codes >> 32).astype(np.int64)
+    return np.select([codes == 0, low & high != 0], [NOBODY, SEVERAL], low)

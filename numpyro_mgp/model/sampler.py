@@ -1,0 +1,251 @@
+"""What all samplers of a NumPyro model share: its structure, and the report of draws."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_mgp.bags import Bags
+from numpyro_mgp.draws import Draws, Request
+from numpyro_mgp.errors import DataError, ModelError, ReliabilityWarning, check_memory
+from numpyro_mgp.model.population import Population, check_population
+from numpyro_mgp.model.probe import Probe
+from numpyro_mgp.model.rows import find_rows
+from numpyro_mgp.model.starvation import starved_site
+from numpyro_mgp.model.structure import Structure, find_structure
+from numpyro_mgp.runtime import (
+    KEY,
+    Seed,
+    as_key,
+    chunk_size,
+    chunks,
+    concatenate,
+    float_dtype,
+    key_data,
+    parallel_map,
+    stack,
+)
+from numpyro_mgp.tracing import Program, run
+from numpyro_mgp.units import Design, Units
+
+
+class Simulated(NamedTuple):
+    """The rows that each draw's path added and, if it stopped early, their outcomes."""
+
+    rows: np.ndarray
+    outcomes: Mapping[str, np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class ModelSampler:
+    probe: Probe
+    request: Request
+
+    @cached_property
+    def structure(self) -> Structure:
+        request = self.request
+        design = request.design or Design()
+        structure = find_structure(
+            self.probe, design, request.data_sites, request.global_sites
+        )
+        units = structure.units
+        if (
+            request.design
+            and structure.series
+            and units.kind == "rows"
+            and not units.block_size
+        ):
+            raise ModelError(
+                f"{structure.series}, so the rows are a time series and cannot be "
+                "resampled one by one. Pass `block_size=` for one series, or `groups=` "
+                "for a panel. If the rows are independent, pass `block_size=1`."
+            )
+        if request.functionals:
+            check_population(structure, finite=not request.tail)
+        return structure
+
+    @property
+    def units(self) -> Units:
+        return self.structure.units
+
+    def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
+        local = self.structure.local_sites
+        if weights == "dirichlet" and local:
+            raise ModelError(
+                f"Sites {local} have values for each of the {self.units.kind}, and a "
+                'fractional weight cannot copy them. Use `weights="multinomial"`.'
+            )
+        if weights != "auto":
+            return weights, "chosen by the user"
+        site = starved_site(self.structure, trial)
+        if site is None:
+            return "multinomial", "every resample informs every parameter"
+        if not local:
+            return "dirichlet", f"resamples would leave site '{site}' short of data"
+        warnings.warn(
+            f"Site '{site}' rests on so few {self.units.kind} that some bags have none of "
+            "them, and draw it from its prior. Pass `strata=` to keep some in every bag.",
+            ReliabilityWarning,
+            stacklevel=2,
+        )
+        return "multinomial", f"sites {local} need whole copies"
+
+    @cached_property
+    def outputs(self) -> Program:
+        """Position -> the model's variables, and its log likelihood if that is wanted."""
+        model, request = self.probe.model, self.request
+        wanted = request.log_likelihood and request.design is None
+        sites = find_rows(self.probe, request.data_sites).sites if wanted else ()
+        return model.program.select(
+            lambda t: (t["values"], {n: t["terms"][n] for n in sites})
+        )
+
+    @cached_property
+    def functional(self) -> Program | None:
+        """Position, key and row weights -> the functionals' values."""
+        if not self.request.functionals:
+            return None
+        structure, model = self.structure, self.probe.model
+
+        def apply(position: Any, key: Any, weights: Any, finite: Any) -> dict[str, Any]:
+            population = Population(structure, position, as_key(key), weights, finite)
+            values: dict[str, Any] = {}
+            for functional in self.request.functionals:
+                result = functional(population)
+                if not isinstance(result, Mapping):
+                    raise DataError(
+                        "`functional` must return a dict of arrays, by name."
+                    )
+                if taken := set(result) & {*values, *model.sites}:
+                    raise DataError(
+                        f"`functional` returns {sorted(taken)}, which the model or another "
+                        "functional already uses. Choose another `name`."
+                    )
+                values |= {name: jax.numpy.asarray(x) for name, x in result.items()}
+            return values
+
+        weights = jax.ShapeDtypeStruct((structure.rows.count,), float_dtype())
+        finite = None if self.request.tail else (weights, *self.simulated_shapes())
+        return model.trace(apply, KEY, weights, finite)
+
+    def simulated_shapes(self) -> tuple[Any, Any]:
+        return jax.ShapeDtypeStruct((self.request.horizon,), np.int32), None
+
+    def check_size(self, total: int) -> None:
+        """Trace the report before any sampling, so that its errors come first."""
+        programs = [self.outputs, *filter(None, [self.functional])]
+        values = sum(aval.size for p in programs for aval in jax.tree.leaves(p.shapes))
+        check_memory(
+            8 * total * (values + 2 * self.probe.model.size + 8),
+            f"{total:,} draws of {values:,} values",
+            "Ask for fewer draws, or hide large deterministic sites with `handlers.block`.",
+        )
+        check_memory(
+            8 * max(p.size for p in programs),
+            "The population",
+            "Use `expected` outcomes.",
+        )
+
+    def report(
+        self,
+        seed: Seed,
+        bags: Bags | None,
+        positions: np.ndarray,
+        stats: Mapping[str, np.ndarray],
+        attrs: Mapping[str, Any],
+        simulated: Simulated | None = None,
+    ) -> Draws:
+        model = self.probe.model
+        positions = positions.astype(float_dtype())
+        values, terms = self._map(
+            self.outputs, len(positions), lambda i: (positions[i],)
+        )
+        posterior = {name: values[name] for name in model.sites if name in values}
+        if self.functional is not None:
+            posterior |= self._functionals(
+                self.functional, seed, bags, positions, simulated
+            )
+        return Draws(
+            posterior,
+            stats,
+            {
+                name: _by_event(x, model.sites[name].event_ndim)
+                for name, x in terms.items()
+            },
+            {name: model.outcomes[name] for name in model.outcomes},
+            {name: site.plates for name, site in model.sites.items()},
+            attrs,
+        )
+
+    def _functionals(
+        self,
+        program: Program,
+        seed: Seed,
+        bags: Bags | None,
+        positions: np.ndarray,
+        simulated: Simulated | None,
+    ) -> dict[str, np.ndarray]:
+        units, dtype = self.units, float_dtype()
+        bags = bags or Bags(units, seed)
+        per_bag = len(positions) // bags.count
+
+        def inputs(draw: int, counts: np.ndarray) -> Any:
+            rng, observed = seed[draw].generator(), units.to_rows(counts)
+            mass, finite = observed, None
+            if simulated is not None:
+                mass = observed + np.bincount(
+                    simulated.rows[draw], minlength=len(observed)
+                )
+            if simulated is not None and not self.request.tail:
+                finite = (
+                    observed.astype(dtype),
+                    *jax.tree.map(lambda x: x[draw], simulated),
+                )
+            elif self.structure.local_sites:  # the urn then holds whole groups
+                mass = units.to_rows(rng.standard_gamma(counts))
+            else:  # the limit of a Pólya urn
+                mass = rng.standard_gamma(mass)
+            return (
+                positions[draw],
+                key_data(rng),
+                (mass / mass.sum()).astype(dtype),
+                finite,
+            )
+
+        def batch(draws: np.ndarray) -> Any:
+            counts = {bag: bags[bag] for bag in set(draws // per_bag)}
+            return stack([inputs(draw, counts[draw // per_bag]) for draw in draws])
+
+        values = self._map(program, len(positions), batch, "Functionals")
+        for name, draws in values.items():
+            if not np.isfinite(draws).all():
+                raise ModelError(
+                    f"Functional '{name}' is not finite in some draws. The outcome may have "
+                    "no mean, as a Cauchy has none; use a quantile."
+                )
+        return values
+
+    def _map(self, program: Program, total: int, batch: Any, label: str = "") -> Any:
+        size = chunk_size(max(program.size, len(self.probe.values) if label else 0))
+
+        def evaluate(draws: np.ndarray) -> Any:
+            return jax.device_get(
+                run(program, *batch(draws), how=_mapped, repeats=total // 8)
+            )
+
+        progress_bar = self.request.progress_bar if label else False
+        parts = parallel_map(evaluate, chunks(total, size), label, progress_bar)
+        return jax.tree.map(lambda x: x[:total], concatenate(parts))
+
+
+def _mapped(program: Program, *batches: Any) -> Any:
+    return jax.lax.map(lambda args: program(*args), batches)
+
+
+def _by_event(terms: np.ndarray, event_ndim: int) -> np.ndarray:
+    """Sum what ``to_event`` joined, as ArviZ does, but never the rows themselves."""
+    return terms.sum(tuple(range(max(terms.ndim - event_ndim, 2), terms.ndim)))

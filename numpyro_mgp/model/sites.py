@@ -1,0 +1,153 @@
+"""Run a model under handlers, and read each site as a table of log-density terms."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
+from numpyro.distributions.util import sum_rightmost
+from numpyro.primitives import Messenger
+
+from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.model.inputs import Call
+
+Message = dict[str, Any]
+
+
+class Site(NamedTuple):
+    """A sample site with its plates, masks and ``to_event`` taken off."""
+
+    base: dist.Distribution
+    value: Any
+    shape: tuple[int, ...]  # of its terms
+    mask: Any  # True, False or an array that broadcasts to the terms
+    scale: Any
+    event_ndim: int  # trailing axes of the terms that `to_event` joined
+
+    def log_prob(self) -> jax.Array:
+        base = self.base if self.mask is True else self.base.mask(self.mask)
+        terms = jnp.broadcast_to(base.log_prob(self.value), self.shape)
+        return terms if self.scale is None else terms * self.scale
+
+
+class _Control(Messenger):
+    """Refuses what no method supports, and notes the sites that a ``scan`` holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_scan = False
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
+            raise ModelError(
+                f"Plate '{msg['name']}' is subsampled, so a fit would see one batch of "
+                "the data. Remove `subsample_size`."
+            )
+        if msg["type"] == "control_flow":
+            self.in_scan = msg["fn"] is scan_wrapper
+        elif "name" in msg:
+            msg["in_scan"] = self.in_scan and msg.get("_control_flow_done", False)
+
+
+def trace_model(
+    call: Call, latent_fn: Callable[[Message], Any], rng_key: Any = 0
+) -> dict[str, Message]:
+    """Trace the model, with ``latent_fn`` giving each latent value, or None to draw it."""
+
+    def substitute_fn(msg: Message) -> Any:
+        if not is_latent(msg):
+            return None
+        if msg["fn"].support.is_discrete:
+            raise _discrete_error(call, msg["name"])
+        return latent_fn(msg)
+
+    # `block` keeps these runs from any handlers that the caller has open.
+    with handlers.block(), handlers.trace() as trace, _Control():
+        model = handlers.substitute(call.model, substitute_fn=substitute_fn)
+        handlers.seed(model, rng_key)(*call.args, **call.kwargs)
+    return trace
+
+
+def is_latent(msg: Message) -> bool:
+    return msg["type"] == "sample" and not msg["is_observed"]
+
+
+def constrain(values: Mapping[str, Any]) -> Callable[[Message], Any]:
+    """A ``latent_fn`` that takes values on the unconstrained scale."""
+
+    def latent_fn(msg: Message) -> Any:
+        value = values.get(msg["name"])
+        return None if value is None else dist.biject_to(msg["fn"].support)(value)
+
+    return latent_fn
+
+
+def read_site(msg: Message) -> Site:
+    fn, value = msg["fn"], msg["value"]
+    outer, masks = fn, []
+    while isinstance(
+        fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution
+    ):
+        if isinstance(fn, dist.MaskedDistribution):
+            masks.append((fn._mask, fn.event_dim))
+        fn = fn.base_dist
+
+    def widen(array: Any, event_dim: int) -> Any:
+        if array is None or np.ndim(array) == 0:
+            return array
+        return jnp.reshape(array, jnp.shape(array) + (1,) * (event_dim - fn.event_dim))
+
+    mask: Any = True
+    for item, event_dim in masks:
+        mask = widen(item, event_dim) if mask is True else mask & widen(item, event_dim)
+    batch = outer.shape()[: len(outer.shape()) - fn.event_dim]
+    given = jnp.shape(value)[: jnp.ndim(value) - fn.event_dim]
+    scale = widen(msg["scale"], outer.event_dim)
+    shape = _term_shape(msg["name"], given, batch, jnp.shape(scale))
+    if jnp.result_type(value) == np.bool_ or not fn.support.is_discrete:
+        value = jnp.asarray(value, int if fn.support.is_discrete else float)
+    elif isinstance(fn, dist.CategoricalLogits | dist.CategoricalProbs):
+        value = jnp.asarray(value, int)  # labels read from a file are often floats
+    return Site(fn, value, shape, mask, scale, outer.event_dim - fn.event_dim)
+
+
+def log_jacobian(site: Site, unconstrained: jax.Array) -> jax.Array:
+    """The change-of-variables term of a latent site, in the shape of its terms."""
+    transform = dist.biject_to(site.base.support)
+    terms = transform.log_abs_det_jacobian(unconstrained, site.value)
+    return sum_rightmost(terms, max(jnp.ndim(terms) - len(site.shape), 0))
+
+
+def _term_shape(
+    name: str, given: tuple[int, ...], *others: tuple[int, ...]
+) -> tuple[int, ...]:
+    try:
+        shape = np.broadcast_shapes(given, *others)
+    except ValueError:
+        shape = None
+    # One value may be broadcast, as in `obs=0`; an array that is would count twice.
+    if shape is None or 1 < np.prod(given) < np.prod(shape):
+        raise DataError(
+            f"Site '{name}' has values of shape {given} but a distribution of shape "
+            f"{others[0]}. Give the outcome, the covariates and the plate one length, "
+            "and flatten an (n, 1) column that is meant as a vector."
+        )
+    return shape
+
+
+def _discrete_error(call: Call, name: str) -> ValueError:
+    unset = [key for key, value in call.arguments.items() if value is None]
+    advice = (
+        "If it is a latent class, sum it out with `dist.MixtureSameFamily` or "
+        "`logsumexp`, since enumeration is not supported."
+    )
+    if unset:
+        return DataError(
+            f"Site '{name}' is discrete and has no observed values, and the arguments "
+            f"{unset} are None. Pass the outcome to `run`. {advice}"
+        )
+    return ModelError(f"Site '{name}' is a discrete latent variable. {advice}")

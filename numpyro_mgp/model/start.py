@@ -1,0 +1,203 @@
+"""Check a model against its data, and find positions to start from."""
+
+import jax
+import numpy as np
+
+from numpyro_mgp.errors import DataError, ModelError, check_memory
+from numpyro_mgp.model.inputs import Call
+from numpyro_mgp.model.probe import Probe, evaluate
+from numpyro_mgp.model.traced import TracedModel, trace_call
+from numpyro_mgp.runtime import float_dtype
+
+_RADII = (2.0, 0.5, 0.1, 1e-2, 1e-3, 1e-4)
+# For a support that depends on the parameters, which must first cover the data.
+_LAST_RESORT = (5.0, 10.0, 20.0) * 20
+
+
+def read_model(call: Call) -> Probe:
+    """Trace a model, and refuse input for which no method could be right."""
+    model = trace_call(call)
+    _check_outcomes(model)
+    probe = Probe(model, find_start(model, np.random.default_rng(0), slack=1))
+    _check_missing_covariates(probe)
+    _check_forgotten_outcome(probe)
+    _check_identified(probe)
+    return probe
+
+
+def find_start(
+    model: TracedModel, rng: np.random.Generator, slack: float = 30
+) -> np.ndarray:
+    """A random position, as dispersed as the units of the data allow.
+
+    The search narrows, about zero and about the prior mean, until the log density
+    is within a factor of ``slack`` of the best that it found.
+    """
+    for radii in (_RADII, _LAST_RESORT):
+        positions = [
+            centre + radius * rng.uniform(-1, 1, model.size)
+            for radius in radii
+            for centre in (model.prior_mean, 0)
+        ]
+        terms = (evaluate(model.terms, position) for position in positions)
+        density = np.array(
+            [t.sum(dtype=float) if _finite(t, d) else -np.inf for t, d in terms]
+        )
+        if np.isfinite(best := density.max()):
+            return positions[
+                np.argmax(density >= best - slack * (abs(best) + model.size))
+            ]
+    probe = Probe(model, model.prior_mean + 0.1)
+    finite = np.isfinite(evaluate(model.terms, probe.position)).all(0)
+    name = probe.site_at(int(np.argmin(finite)))
+    raise _bad_values(model, name) or ModelError(
+        f"Site '{name}' has no finite log density at any start that was tried. Check "
+        "that the data lie in its support and that its scale or rate is positive."
+    )
+
+
+def _finite(*arrays: np.ndarray) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
+
+
+def _check_outcomes(model: TracedModel) -> None:
+    for name, value in model.outcomes.items():
+        mask = model.mask(name)
+        if not mask.size:
+            raise DataError(
+                f"Site '{name}' has no rows. Pass at least two rows of data."
+            )
+        event_axes = tuple(range(mask.ndim, value.ndim))
+        finite, supported = (
+            np.isfinite(value).all(event_axes),
+            model.known["supported"][name],
+        )
+        if (bad := mask & ~finite).any():
+            raise DataError(
+                f"Site '{name}' has NaN or infinite values {_where(bad)}. Remove those "
+                "rows, or hide them with `numpyro.handlers.mask`."
+            )
+        if supported is not None and (bad := mask & ~supported).any():
+            family = getattr(model.sites[name].family, "__name__", "")
+            raise DataError(
+                f"Site '{name}' has values outside the support of {family} "
+                f"{_where(bad)}. Recode them, or choose a distribution that allows them."
+            )
+
+
+def _where(bad: np.ndarray) -> str:
+    first = np.argwhere(np.atleast_1d(bad))[0].tolist()
+    return f"({bad.sum()} of {bad.size}, the first at index {first})"
+
+
+def _check_missing_covariates(probe: Probe) -> None:
+    """Refuse a NaN that reaches the density, where ``without_nan`` would hide it."""
+    model = probe.model
+    terms = model.program.select(lambda tables: tables["terms"])
+    if all(a is b for a, b in zip(terms.data, model.terms.data, strict=True)):
+        return
+    differs = evaluate(terms, probe.position)[0] != probe.values
+    if differs.any():
+        name = probe.site_at(int(np.argmax(differs)))
+        raise _bad_values(model, name) or ModelError(
+            f"Site '{name}' depends on NaN values."
+        )
+
+
+def _bad_values(model: TracedModel, name: str) -> DataError | None:
+    """The error for a site whose density is computed from non-finite data."""
+    data = model.program.select(lambda tables: tables["terms"][name]).data
+    if all(x.ndim == 0 and not np.isnan(x) or _finite(x) for x in data):  # noqa: RUF021
+        return None
+    culprits = [
+        f"`{key}` {_where(~np.isfinite(leaf))}"
+        for key, value in model.call.arguments.items()
+        for leaf in jax.tree.leaves(value)
+        if isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind == "f"
+        if not _finite(np.asarray(leaf))
+    ]
+    return DataError(
+        f"Site '{name}' depends on NaN or infinite values in "
+        f"{', '.join(culprits) or 'the data, or in what the model computes from them'}. "
+        "Remove those rows, or hide them with `numpyro.handlers.mask`."
+    )
+
+
+def _check_forgotten_outcome(probe: Probe) -> None:
+    """An outcome left as None turns its site into a latent that nothing depends on."""
+    model = probe.model
+    unset = [name for name, value in model.call.arguments.items() if value is None]
+    latents, observed = model.names("latent"), model.names("observed", "factor")
+    if not observed:
+        hint = f" The arguments {unset} are None." if unset else ""
+        raise DataError(
+            f"The model has no observed site; its last site is '{latents[-1]}'.{hint} "
+            "Pass the outcome to `run`, or attach it with `numpyro.handlers.condition`."
+        )
+    shapes = {model.sites[name].shape for name in observed} - {()}
+    for name in latents:
+        if unset and model.sites[name].shape in shapes | {
+            model.sites[latents[-1]].shape
+        }:
+            own = model.mask_of([name])
+            like_data = name in unset or model.sites[name].shape in shapes
+            unused = not (probe.moved_by(own) & ~probe.select([name])).any()
+            if like_data and unused and not name.endswith("_unobserved"):
+                raise DataError(
+                    f"Site '{name}' looks like an outcome but is not observed, and the "
+                    f"arguments {unset} are None. Pass that outcome to `run`, or "
+                    "remove the site."
+                )
+
+
+def _check_identified(probe: Probe) -> None:
+    """Refuse a direction in which neither the data nor a prior changes the density."""
+    model = probe.model
+    names = [name for name in model.names("latent") if model.sites[name].flat]
+    if not names:
+        return
+    flat = np.flatnonzero(model.mask_of(names))
+    others = ~probe.select(names)
+    unused = ~probe.moving(others)[flat]
+    # A factor may sum many terms, which hides their rank.
+    testable = not model.names("factor") and len(flat) * others.sum() < 2**24
+    if testable and not unused.any():
+        values, vectors = spectrum(probe.jacobian(flat, others))
+        unused = np.abs(vectors[:, values == 0]).sum(1) > 1e-2
+    if unused.any():
+        culprits = sorted({model.latent_at(j) for j in flat[unused]})
+        raise ModelError(
+            f"Sites {culprits} have improper priors and the data do not identify them, "
+            "so there is no posterior. Remove the redundant parameter or column, or "
+            "give it a proper prior."
+        )
+
+
+def spectrum(jacobian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Eigenpairs of a Jacobian's Gram matrix, with rounding error set to zero.
+
+    The Jacobian is rescaled in place, so that units and residuals do not matter.
+    """
+    check_memory(
+        16 * jacobian.size, "Checking the model", "Use fewer rows or parameters."
+    )
+    for axis in (0, 1, 0):
+        norms = np.abs(jacobian).max(axis, keepdims=True)
+        jacobian /= np.where(norms > 0, norms, 1)
+    wide = jacobian.astype(float)
+    values, vectors = np.linalg.eigh(wide.T @ wide)
+    noise = (10 * np.finfo(np.float32).eps) ** 2 * values[-1]
+    return np.where(values > noise, values, 0), vectors
+
+
+def check_precision(
+    model: TracedModel, position: np.ndarray, slopes: np.ndarray
+) -> None:
+    """Refuse a posterior so narrow that rounding a parameter changes its density."""
+    coarse = np.abs(position) * np.finfo(float_dtype()).eps * slopes > 0.25
+    if coarse.any():
+        raise DataError(
+            f"The posterior of site '{model.latent_at(int(coarse.argmax()))}' is too narrow "
+            f"for {float_dtype()} at its size, as it is for a perfect fit or a huge offset. "
+            "Centre and scale the data, or run inside `with jax.enable_x64():`."
+        )

@@ -1,0 +1,95 @@
+"""Label draws as the installed ArviZ's InferenceData."""
+
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import arviz as az
+import numpy as np
+import xarray as xr
+
+from numpyro_mgp.draws import Draws
+from numpyro_mgp.errors import DataError
+
+FORMAT_VERSION = 1
+_SAMPLE_DIMS = ("chain", "draw")
+
+
+def to_inference_data(
+    draws: Draws,
+    num_chains: int,
+    coords: Mapping[str, Any] | None,
+    dims: Mapping[str, Sequence[str]] | None,
+) -> Any:
+    """An ``xarray.DataTree`` under ArviZ 1.x, and ``arviz.InferenceData`` before it."""
+    labels = {_safe(dim): np.asarray(values) for dim, values in (coords or {}).items()}
+    named = {
+        _safe(k): [v] if isinstance(v, str) else v for k, v in (dims or {}).items()
+    }
+    taken = {*map(_safe, [*draws.posterior, *draws.observed_data]), *_SAMPLE_DIMS}
+
+    def dataset(arrays: Mapping[str, np.ndarray], sampled: bool) -> xr.Dataset:
+        variables, sizes = {}, {}
+        for name, array in arrays.items():
+            shape = array.shape[1:] if sampled else array.shape
+            given, plates = named.get(_safe(name), ()), draws.plates.get(name, {})
+            own = _dims(_safe(name), len(shape), given, plates, taken)
+            for dim, size in zip(own, shape, strict=True):
+                expected = sizes.setdefault(
+                    dim, len(labels[dim]) if dim in labels else size
+                )
+                if size != expected:
+                    raise DataError(
+                        f"Dimension '{dim}' has length {expected} in `coords` or another "
+                        f"variable, but {size} in '{name}'. Correct `coords` or `dims`."
+                    )
+            if sampled:
+                array, own = (
+                    array.reshape(num_chains, -1, *shape),
+                    [*_SAMPLE_DIMS, *own],
+                )
+            variables[_safe(name)] = own, array
+        result = xr.Dataset(variables, attrs=library)
+        return result.assign_coords(
+            {d: labels.get(d, np.arange(n)) for d, n in result.sizes.items()}
+        )
+
+    library = {
+        "inference_library": "numpyro_mgp",
+        "inference_library_version": version("numpyro_mgp"),
+        "format_version": FORMAT_VERSION,
+    }
+    groups = {
+        name: dataset(arrays, sampled=name != "observed_data")
+        for name in ("posterior", "sample_stats", "log_likelihood", "observed_data")
+        if (arrays := getattr(draws, name))
+    }
+    groups["posterior"].attrs.update(draws.attrs)
+    if az.__version__.startswith("0."):
+        return az.InferenceData(**groups)
+    return xr.DataTree.from_dict(groups)
+
+
+def posterior_of(fit: Any) -> xr.Dataset:
+    posterior = fit["posterior"]
+    return posterior.to_dataset() if isinstance(posterior, xr.DataTree) else posterior
+
+
+def _safe(name: str) -> str:
+    """``handlers.scope`` joins names with a slash, which netCDF reads as a group."""
+    return name.replace("/", ".")
+
+
+def _dims(
+    name: str,
+    ndim: int,
+    given: Sequence[str],
+    plates: Mapping[int, str],
+    taken: set[str],
+) -> list[str]:
+    """The user's names for the first axes, then those of plates, then ArviZ's defaults."""
+    dims = [_safe(dim) for dim in given[:ndim]]
+    for axis in range(len(dims), ndim):
+        plate = _safe(plates.get(axis, "chain"))
+        dims.append(f"{name}_dim_{axis}" if plate in taken or plate in dims else plate)
+    return dims

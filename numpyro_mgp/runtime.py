@@ -1,0 +1,116 @@
+"""Random streams, threads and progress bars for the loops that run on the host."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from numpyro_mgp.errors import DataError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# The type of one of `key_data`'s keys, for tracing.
+KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+
+
+@dataclass(frozen=True)
+class Seed:
+    """A node in a tree of random streams: ``seed["bags", 7]`` is a child.
+
+    A stream depends on the user's key and its own path alone, so the order in
+    which threads run cannot change a result.
+    """
+
+    entropy: tuple[int, ...]
+
+    @classmethod
+    def from_key(cls, rng_key: Any) -> "Seed":
+        try:
+            (words,) = np.atleast_2d(jax.random.key_data(rng_key))
+        except (TypeError, ValueError, AttributeError) as error:
+            raise DataError(
+                "The first argument of `run` is not one JAX random key. "
+                "Pass `jax.random.key(0)`, then the model's arguments."
+            ) from error
+        return cls(tuple(int(word) for word in words))
+
+    def __getitem__(self, path: str | int | tuple[str | int, ...]) -> "Seed":
+        words = (
+            int.from_bytes(step.encode()) if isinstance(step, str) else int(step) + 1
+            for step in (path if isinstance(path, tuple) else (path,))
+        )
+        return Seed((*self.entropy, *words))
+
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng(self.entropy)
+
+
+def key_data(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Raw keys for compiled code. Splitting JAX keys on the host would compile."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def as_key(data: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def float_dtype() -> np.dtype:
+    """The precision that the user's JAX settings ask for."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def parallel_map(
+    fn: Callable[[Item], Result],
+    items: Iterable[Item],
+    label: str = "",
+    progress_bar: bool | None = False,
+) -> list[Result]:
+    """Map over all cores. Compiled calls release the GIL, so threads are enough.
+
+    With ``progress_bar=None`` the bar appears only once the loop has proved slow.
+    """
+    items = list(items)
+    x64, device = float_dtype() == np.float64, jax.default_device.value
+
+    def call(item: Item) -> Result:
+        # JAX's scoped settings are local to a thread.
+        with jax.enable_x64(x64), jax.default_device(device):
+            return fn(item)
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        results = pool.map(call, items)
+        quiet, delay = progress_bar is False, 0 if progress_bar else 2
+        return list(tqdm(results, label, len(items), disable=quiet, delay=delay))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def concatenate(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
+def chunks(total: int, size: int) -> list[np.ndarray]:
+    """Indices in runs of one length, so that one compiled program serves them all.
+
+    The last run repeats its final index; callers cut their results to ``total``.
+    """
+    return [
+        np.minimum(np.arange(start, start + size), total - 1)
+        for start in range(0, total, size)
+    ]
+
+
+def chunk_size(values_per_item: int) -> int:
+    """How many items one compiled call takes, keeping its arrays to tens of MB."""
+    return int(np.clip(2**22 // max(values_per_item, 1), 1, 250))

@@ -1,0 +1,22 @@
+"""The Pólya urn that gives simulated rows their covariates."""
+
+import numpy as np
+
+
+def draw_rows(
+    rng: np.random.Generator, weights: np.ndarray, num_paths: int, horizon: int
+) -> np.ndarray:
+    """For each path and step, an observed row, chosen among all the rows so far.
+
+    Choosing uniformly among the observed rows alone would treat their distribution
+    as known, and understate the uncertainty of any functional.
+    """
+    edges = np.cumsum(weights)
+    steps = np.arange(horizon)
+    picks = rng.random((num_paths, horizon)) * (edges[-1] + steps)
+    # A pick beyond the observed rows copies an earlier step; follow it to its source.
+    source = np.where(picks < edges[-1], steps, picks - edges[-1]).astype(np.int32)
+    while not np.array_equal(deeper := np.take_along_axis(source, source, 1), source):
+        source = deeper
+    rows = np.searchsorted(edges, np.take_along_axis(picks, source, 1), side="right")
+    return rows.astype(np.int32)
