@@ -1,9 +1,11 @@
 """Random streams, threads and progress bars for the loops that run on the host."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +19,7 @@ Result = TypeVar("Result")
 
 # The type of one of `key_data`'s keys, for tracing.
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+_worker = threading.local()
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Seed:
     which threads run cannot change a result.
     """
 
-    entropy: tuple[int, ...]
+    path: tuple[str | int, ...]
 
     @classmethod
     def from_key(cls, rng_key: Any) -> "Seed":
@@ -41,19 +44,17 @@ class Seed:
         return cls(tuple(int(word) for word in words))
 
     def __getitem__(self, path: str | int | tuple[str | int, ...]) -> "Seed":
-        words = (
-            int.from_bytes(step.encode()) if isinstance(step, str) else int(step) + 1
-            for step in (path if isinstance(path, tuple) else (path,))
-        )
-        return Seed((*self.entropy, *words))
+        steps = path if isinstance(path, tuple) else (path,)
+        return Seed((*self.path, *(s if isinstance(s, str) else int(s) for s in steps)))
 
     def generator(self) -> np.random.Generator:
-        return np.random.default_rng(self.entropy)
+        digest = blake2b(repr(self.path).encode(), digest_size=16).digest()
+        return np.random.default_rng(int.from_bytes(digest))
 
 
 def key_data(rng: np.random.Generator, *shape: int) -> np.ndarray:
     """Raw keys for compiled code. Splitting JAX keys on the host would compile."""
-    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+    return rng.bit_generator.random_raw((*shape, 1)).view(np.uint32)
 
 
 def as_key(data: jax.Array) -> jax.Array:
@@ -73,14 +74,20 @@ def parallel_map(
 ) -> list[Result]:
     """Map over all cores. Compiled calls release the GIL, so threads are enough.
 
+    Threads take turns at all but ``call_compiled``. Left to compete for the GIL, they
+    spend longer handing it over, at every small NumPy call, than working.
+
     With ``progress_bar=None`` the bar appears only once the loop has proved slow.
     """
     items = list(items)
     x64, device = float_dtype() == np.float64, jax.default_device.value
 
+    turn = threading.Lock()
+
     def call(item: Item) -> Result:
+        _worker.turn = turn
         # JAX's scoped settings are local to a thread.
-        with jax.enable_x64(x64), jax.default_device(device):
+        with turn, jax.enable_x64(x64), jax.default_device(device):
             return fn(item)
 
     pool = ThreadPoolExecutor(os.cpu_count())
@@ -90,6 +97,19 @@ def parallel_map(
         return list(tqdm(results, label, len(items), disable=quiet, delay=delay))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def call_compiled(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a jitted function for NumPy results, while another thread takes its turn."""
+    turn = getattr(_worker, "turn", None)
+    if turn:
+        turn.release()
+    try:
+        result = jax.block_until_ready(fn(*args, **kwargs))
+    finally:
+        if turn:
+            turn.acquire()
+    return jax.tree.map(np.asarray, result)
 
 
 def stack(trees: list[Any]) -> Any:

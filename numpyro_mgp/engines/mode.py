@@ -1,17 +1,33 @@
 """Where a parametric path starts: the posterior mode, and the precision there."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optimistix as optx
 from jax import lax
 
 from numpyro_mgp.engines.score_steps import State
-from numpyro_mgp.model.density import Density
-from numpyro_mgp.model.likelihood import Outcome
-from numpyro_mgp.runtime import as_key
+from numpyro_mgp.model.density import Densities, Density
+from numpyro_mgp.model.likelihood import BATCH, Outcome
+from numpyro_mgp.runtime import (
+    Seed,
+    as_key,
+    call_compiled,
+    chunk_size,
+    float_dtype,
+    key_data,
+    stack,
+)
 from numpyro_mgp.tracing import Program
+from numpyro_mgp.units import Units
+
+_MAX_ROUNDS = 30
+_TOLERANCE = 0.002  # a squared distance from the mode, in posterior SDs
 
 
 class Mode(NamedTuple):
@@ -19,12 +35,74 @@ class Mode(NamedTuple):
     log_density: Any
     gain: Any  # in log density, from this round of optimisation
     decrement: Any  # the squared distance, in posterior SDs, of a further Newton step
-    eigenvalues: Any  # of the precision, as the previous root whitened it
+    least_eigenvalue: Any  # of the precision, scaled to a unit diagonal
     is_peak: Any  # a density that flattens out for ever has a small decrement too
 
 
+@dataclass(frozen=True)
+class ModeFinder:
+    densities: Densities
+    units: Units
+    prior: Program
+    outcomes: dict[str, Outcome]
+
+    @property
+    def batch_size(self) -> int:
+        widest = max(len(self.units.of_row), self.densities.probe.model.size**2)
+        return min(chunk_size(4 * widest), 25)
+
+    def centred_at(self, position: np.ndarray) -> "ModeFinder":
+        return replace(self, densities=self.densities.centred_at(position))
+
+    def find(
+        self, seed: Seed, counts: Sequence[np.ndarray], starts: Sequence[State], simulations: int
+    ) -> list[tuple[Mode, bool]]:
+        """For up to ``batch_size`` bags, the last point reached and whether it is a mode.
+
+        ``simulations`` is the number of outcomes for an information with no quadrature.
+        """
+        count, dtype = len(counts), float_dtype()
+        slots = np.minimum(np.arange(self.batch_size), count - 1)
+        table = np.stack(counts)[slots]
+        density = self.densities(table)
+        shared = replace(density, weights={}), self.prior, self.outcomes
+        rounds = np.int32(-(-simulations // (BATCH * len(self.units.of_row))))
+        weights = density.weights, self.units.to_rows(table).astype(dtype)
+        keys = key_data(seed.generator(), len(slots))
+        states = jax.tree.map(lambda x: x[slots].astype(dtype), stack(list(starts)))
+        active, results = np.arange(len(slots)) < count, {}
+        for attempt in range(_MAX_ROUNDS):
+            modes = call_compiled(_improve_all, shared, rounds, (active, weights, states, keys))
+            finite = np.isfinite(modes.state.root).all((1, 2)) & np.isfinite(modes.decrement)
+            # At a kink, as in a Laplace likelihood, the gradient never vanishes.
+            stalled = (modes.gain < _TOLERANCE) & (modes.decrement < states.position.shape[1])
+            settled = (modes.decrement < _TOLERANCE) | stalled & (attempt > 0)
+            settled &= finite & (modes.least_eigenvalue > 0.01)
+            for i in np.flatnonzero(active):
+                mode = jax.tree.map(itemgetter(i), modes)
+                if not finite[i]:
+                    mode = mode._replace(state=jax.tree.map(itemgetter(i), states))
+                results[i] = mode, bool(settled[i] and mode.is_peak)
+            active, states = active & finite & ~settled, modes.state
+            if not active.any():
+                break
+        return [results[i] for i in range(count)]
+
+
 @jax.jit
-def improve(
+def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
+    density, prior, outcomes = shared
+
+    def one(item: Any) -> Mode:
+        active, (site_weights, weights), state, key = item
+        args = replace(density, weights=site_weights), prior, outcomes, weights, state, key, rounds
+        skipped = Mode(state, *jnp.zeros(4), jnp.array(False))
+        return lax.cond(active, lambda: _improve(*args), lambda: skipped)
+
+    return lax.map(one, batch)
+
+
+def _improve(
     density: Density,
     prior: Program,
     outcomes: dict[str, Outcome],
@@ -71,7 +149,7 @@ def improve(
     before, further = lax.map(lambda z: loss(z, None), jnp.stack([zero, beyond]))
     whitened = State(position, state.root @ turn)
     return Mode(
-        whitened, -after, before - after, decrement, values, further > after + 0.01
+        whitened, -after, before - after, decrement, values[0], further > after + 0.01
     )
 
 
@@ -90,9 +168,11 @@ def _information(
         jax.vmap(lambda key, values: site.information(key, values, rounds)[1])
     )
     weights = weights[site.rows.offset :][: site.rows.length, None] * mask
-    information = jnp.where(weights[..., None, None] > 0, each(keys, values), 0)
-    weighted = jnp.sum(
-        (weights[..., None, None] * information)[..., None] * jacobian[..., None, :, :],
-        -2,
-    )
-    return jacobian.reshape(-1, len(position)).T @ weighted.reshape(-1, len(position))
+    information = jnp.moveaxis(each(keys, values), (2, 3), (0, 1))
+    information = jnp.where(weights > 0, weights * information, 0)
+    # Rows lie along the last axes, where XLA vectorises.
+    if len(information) < 4:
+        weighted = sum(f * jacobian[:, k, None] for k, f in enumerate(information))
+    else:
+        weighted = jnp.einsum("abrc,pbrc->parc", information, jacobian)
+    return jnp.tensordot(jacobian, weighted, ((1, 2, 3), (1, 2, 3)))

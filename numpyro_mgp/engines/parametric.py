@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import jax
@@ -10,22 +11,20 @@ import numpy as np
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
-from numpyro_mgp.engines.mode import Mode, improve
+from numpyro_mgp.engines.mode import Mode, ModeFinder
 from numpyro_mgp.engines.paths import check_paths, path, run_paths
 from numpyro_mgp.engines.score_steps import ScoreSteps, State
 from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.model.density import Densities
 from numpyro_mgp.model.inputs import Call
-from numpyro_mgp.model.likelihood import BATCH, Outcome, read_outcomes
+from numpyro_mgp.model.likelihood import Outcome, read_outcomes
 from numpyro_mgp.model.sampler import ModelSampler, Simulated
 from numpyro_mgp.model.start import check_precision, find_start, read_model
-from numpyro_mgp.runtime import Seed, float_dtype, key_data, parallel_map
+from numpyro_mgp.runtime import Seed, call_compiled, parallel_map
 
 _REMEDY = "Use `PosteriorPredictive(model)` as the engine, or `bag(NUTS(model))`."
 _HORIZON = 100
 _NUM_STARTS = 4
-_MAX_ROUNDS = 30
-_TOLERANCE = 0.002  # a squared distance from the mode, in posterior SDs
 # Outcomes simulated for an information that has no quadrature. The errors of
 # separate bags average out, so each needs fewer.
 _SIMULATIONS, _SIMULATIONS_PER_BAG = 2**19, 2**13
@@ -106,30 +105,13 @@ class ParametricSampler(ModelSampler):
         check_memory(16 * free * model.size, "The Fisher information", _REMEDY)
         self.check_size(every.count * num_draws)
 
-        densities, centre = self._full_mode(seed["mode"])
-
-        def bag_mode(bag: int) -> Mode:
-            rng = seed["modes", bag].generator()
-            mode, found = self._find(
-                rng, densities, every[bag], centre.state, _SIMULATIONS_PER_BAG
-            )
-            if not found:
-                raise self._no_mode(
-                    mode, f" in bag {bag}", ' Or try `weights="dirichlet"`.'
-                )
-            return mode
-
-        modes = [centre]
-        if bags:
-            modes = parallel_map(
-                bag_mode, range(bags.count), "Bags", request.progress_bar
-            )
-
+        finder, centre = self._full_mode(seed["mode"])
+        modes = self._bag_modes(seed["modes"], finder, centre, bags) if bags else [centre]
         index = jax.device_put(np.arange(self.structure.rows.count, dtype=np.int32))
 
         def paths(states: State, keys: np.ndarray, rows: np.ndarray) -> Any:
             steps = ScoreSteps(outcomes)
-            positions, drawn = _paths(steps, index, states, keys, rows, request.tail)
+            positions, drawn = call_compiled(_paths, steps, index, states, keys, rows, request.tail)
             return positions, Simulated(rows, drawn and drawn[0]) if kept else None
 
         states = [mode.state for mode in modes]
@@ -154,67 +136,40 @@ class ParametricSampler(ModelSampler):
             seed["report"], bags, positions, {"mode_gap": gaps}, attrs, simulated
         )
 
-    def _full_mode(self, seed: Seed) -> tuple[Densities, Mode]:
-        """The best mode from several starts, and densities that are precise near it."""
-        model, ones = self.probe.model, np.ones(self.units.count)
+    def _full_mode(self, seed: Seed) -> tuple[ModeFinder, Mode]:
+        """The best mode from several starts, and a finder that is precise near it."""
+        model, data = self.probe.model, self.structure.rows.sites
+        prior = model.terms.select(lambda terms: {k: terms[k] for k in terms if k not in data})
         densities = Densities.create(self.probe, self.structure)
+        finder = ModeFinder(densities, self.units, prior, self.outcomes)
+        ones, root = [np.ones(self.units.count)], np.eye(model.size) / np.sqrt(self.units.count)
 
-        def search(start: int) -> tuple[Mode, bool]:
-            rng = seed[start].generator()
-            position = find_start(model, rng, slack=3)
-            state = State(
-                position, np.eye(model.size) / np.sqrt(self.structure.rows.count)
-            )
-            return self._find(rng, densities, ones, state, _SIMULATIONS_PER_BAG)
+        def search(index: int) -> tuple[Mode, bool]:
+            start = State(find_start(model, seed[index].generator(), slack=3), root)
+            return finder.find(seed, ones, [start], _SIMULATIONS_PER_BAG)[0]
 
         results = parallel_map(search, range(_NUM_STARTS))
-        best, _ = max(
-            results, key=lambda r: (r[1], np.nan_to_num(r[0].log_density, nan=-np.inf))
-        )
-        densities = densities.centred_at(best.state.position)
-        mode, found = self._find(
-            seed.generator(), densities, ones, best.state, _SIMULATIONS
-        )
+        best, _ = max(results, key=lambda r: (r[1], np.nan_to_num(r[0].log_density, nan=-np.inf)))
+        finder = finder.centred_at(best.state.position)
+        ((mode, found),) = finder.find(seed, ones, [best.state], _SIMULATIONS)
         if not found:
             raise self._no_mode(mode, "", "")
         precision = np.linalg.inv(mode.state.root.astype(float))
         check_precision(model, mode.state.position, np.linalg.norm(precision, axis=0))
-        return densities, mode
+        return finder, mode
 
-    def _find(
-        self,
-        rng: np.random.Generator,
-        densities: Densities,
-        counts: np.ndarray,
-        state: State,
-        simulations: int,
-    ) -> tuple[Mode, bool]:
-        """Optimise and whiten in turn, and say whether that reached a regular mode."""
-        dtype, model = float_dtype(), self.probe.model
-        weights = self.units.to_rows(counts).astype(dtype)
-        rounds = np.int32(-(-simulations // (BATCH * len(weights))))
-        fixed = densities(counts), self._prior, self.outcomes, weights
-        state, key = State(*(x.astype(dtype) for x in state)), key_data(rng)
-        for attempt in range(_MAX_ROUNDS):
-            mode = jax.device_get(improve(*fixed, state, key, rounds))
-            if not all(np.isfinite(x).all() for x in jax.tree.leaves(mode)):
-                return mode._replace(state=state), False
-            # At a kink, as in a Laplace likelihood, the gradient never vanishes.
-            stalled = (
-                attempt > 0 and mode.gain < _TOLERANCE and mode.decrement < model.size
-            )
-            if mode.eigenvalues[0] > 0.01 and (mode.decrement < _TOLERANCE or stalled):
-                return mode, bool(mode.is_peak)
-            state = mode.state
-        return mode, False
+    def _bag_modes(self, seed: Seed, finder: ModeFinder, centre: Mode, bags: Bags) -> list[Mode]:
+        def search(first: int) -> list[tuple[Mode, bool]]:
+            counts = [bags[i] for i in range(first, min(first + finder.batch_size, bags.count))]
+            starts = [centre.state] * len(counts)
+            return finder.find(seed[first], counts, starts, _SIMULATIONS_PER_BAG)
 
-    @cached_property
-    def _prior(self) -> Any:
-        data = self.structure.rows.sites
-        terms = self.probe.model.terms
-        return terms.select(
-            lambda terms: {k: x for k, x in terms.items() if k not in data}
-        )
+        firsts = range(0, bags.count, finder.batch_size)
+        results = [*chain(*parallel_map(search, firsts, "Bags", self.request.progress_bar))]
+        for index, (mode, found) in enumerate(results):
+            if not found:
+                raise self._no_mode(mode, f" in bag {index}", ' Or try `weights="dirichlet"`.')
+        return [mode for mode, _ in results]
 
     def _no_mode(self, mode: Mode, where: str, remedy: str) -> ModelError:
         with np.errstate(all="ignore"):

@@ -63,7 +63,7 @@ def run_paths(
                 (key_data(rng, count), draw_rows(rng, weights, count, horizon))
             )
         batch_states = jax.tree.map(lambda leaf: leaf[owners], stacked)
-        return jax.device_get(paths(batch_states, *concatenate(inputs)))
+        return paths(batch_states, *concatenate(inputs))
 
     size = chunk_size(max(width, 4 * horizon))
     results = parallel_map(batch, chunks(total, size), "Paths", progress_bar)

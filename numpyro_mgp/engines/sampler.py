@@ -13,7 +13,14 @@ from numpyro_mgp.engines.paths import check_paths, path, run_paths
 from numpyro_mgp.engines.protocol import Engine
 from numpyro_mgp.errors import DataError, ModelError, check_memory
 from numpyro_mgp.model.inputs import Call, as_arrays
-from numpyro_mgp.runtime import KEY, Seed, as_key, float_dtype, key_data, parallel_map
+from numpyro_mgp.runtime import (
+    KEY,
+    Seed,
+    as_key,
+    float_dtype,
+    key_data,
+    parallel_map,
+)
 from numpyro_mgp.tracing import Program, run
 from numpyro_mgp.units import Design, Units, make_units
 
@@ -95,7 +102,7 @@ class EngineSampler:
         def start(bag: int) -> Any:
             weights = self.units.to_rows(bags[bag]).astype(float_dtype())
             key = key_data(seed["init", bag].generator())
-            return jax.device_get(run(init, key, weights, repeats=10**6))
+            return run(init, key, weights, repeats=10**6)
 
         states = parallel_map(start, range(bags.count), "Bags", request.progress_bar)
         paths = partial(run, one, how=_vectorised, repeats=10**6)

@@ -49,7 +49,7 @@ class ScoreSteps:
 
     def tail(self, rng_key: jax.Array, state: State) -> State:
         noise = jax.random.normal(rng_key, state.position.shape)
-        return state._replace(position=state.position + jnp.sum(state.root * noise, 1))
+        return state._replace(position=state.position + state.root @ noise)
 
     def estimate(self, state: State) -> jax.Array:
         return state.position
@@ -93,13 +93,13 @@ def _innovations(
             inverse = jnp.where(pivot > floor[k], lax.rsqrt(pivot), 0)
             column, u = information[k] * inverse, score[k] * inverse
             carry = information - jnp.outer(column, column), score - column * u
-            return carry, (jnp.sum(column[:, None] * jacobian, 0), u)
+            return carry, (jacobian @ column, u)
 
         return lax.scan(
             eliminate, (information, score), jnp.arange(size), unroll=size < 4
         )[1]
 
-    factors, innovations = jax.vmap(one)(
+    factors, innovations = jax.vmap(one, (0, 0, 2, 0))(
         _keys(rng_key, len(mask)), values, jacobian, outcomes
     )
     factors = jnp.where(mask[:, None, None], factors, 0).reshape(-1, len(position))
@@ -112,8 +112,8 @@ def _rank_one(state: State, piece: Any) -> tuple[State, None]:
     Updating a square root of P⁻¹ keeps it positive definite in float32.
     """
     factor, innovation = piece
-    whitened = jnp.sum(state.root * factor[:, None], 0)
-    gain = jnp.sum(state.root * whitened, 1)
-    norm = jnp.sqrt(1 + jnp.sum(whitened**2))
-    root = state.root - jnp.outer(gain, whitened) / (norm * (norm + 1))
+    whitened = factor @ state.root
+    gain = state.root @ whitened
+    norm = jnp.sqrt(1 + whitened @ whitened)
+    root = state.root - jnp.outer(gain / (norm * (norm + 1)), whitened)
     return State(state.position + gain * innovation / norm, root), None

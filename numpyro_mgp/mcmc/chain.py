@@ -8,7 +8,7 @@ import numpy as np
 from numpyro_mgp.mcmc.kernel import BUFFER, STATS, Plan, Settings, transitions
 from numpyro_mgp.mcmc.metric import Metric, estimate_metric
 from numpyro_mgp.model.density import offset
-from numpyro_mgp.runtime import concatenate, float_dtype, key_data
+from numpyro_mgp.runtime import call_compiled, concatenate, float_dtype, key_data
 
 # Shares of the warm-up, each followed by a new metric. The rest tunes the step size.
 _WINDOWS = (0.025, 0.025, 0.04, 0.06, 0.09, 0.15, 0.21, 0.3)
@@ -52,7 +52,8 @@ class Chain:
             plan = Plan(
                 adapt, skip, count, thinning, early, self.target_accept_prob, step_size
             )
-            rows, tuned = transitions(
+            rows, tuned = call_compiled(
+ transitions,
                 self.settings,
                 self.density,
                 metric,
@@ -60,7 +61,7 @@ class Chain:
                 key_data(rng),
                 np.array(plan, dtype),
             )
-            parts.append(np.asarray(rows)[:count])
+            parts.append(rows[:count])
             z, step_size = parts[-1][-1, :size], float(tuned)
         zs, gradients, stats = np.split(
             concatenate(parts).astype(float), [size, 2 * size], 1

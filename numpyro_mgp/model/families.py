@@ -131,7 +131,7 @@ def sample(
 
 
 def _student_t_information(d: Any) -> dict[tuple[str, str], Any]:
-    df, precision = d.df, d.scale**-2
+    df, precision = jnp.asarray(d.df, float), d.scale**-2.0
     # The exact form cancels in float32 as df grows, where its expansion is as good.
     exact = (polygamma(1, df / 2) - polygamma(1, (df + 1) / 2)) / 4
     exact -= (df + 5) / (2 * df * (df + 1) * (df + 3))
@@ -147,8 +147,8 @@ def _student_t_information(d: Any) -> dict[tuple[str, str], Any]:
 # The commonest families skip the quadrature. Entries that are left out are zero.
 INFORMATION: dict[type, Callable[[Any], dict[tuple[str, str], Any]]] = {
     dist.Normal: lambda d: {
-        ("loc", "loc"): d.scale**-2,
-        ("scale", "scale"): 2 * d.scale**-2,
+        ("loc", "loc"): d.scale**-2.0,
+        ("scale", "scale"): 2 * d.scale**-2.0,
     },
     dist.StudentT: _student_t_information,
     dist.Poisson: lambda d: {("rate", "rate"): 1 / jnp.maximum(d.rate, 1e-30)},

@@ -60,17 +60,17 @@ class Outcome:
     def linearise(
         self, position: jax.Array, directions: jax.Array, row: Any = None
     ) -> Any:
-        """``cells``, and the derivatives of their free parameters along the columns."""
+        """``cells``, and derivatives by (column of directions, free parameter, *cell)."""
 
         def free(position: jax.Array) -> Any:
             values, mask = self.cells(position, row)
             flat = [values[name].reshape(*mask.shape, -1) for name in self.free]
-            return jnp.concatenate(flat, -1), (values, mask)
+            return jnp.concatenate([jnp.moveaxis(x, -1, 0) for x in flat]), (values, mask)
 
         def along(direction: jax.Array) -> Any:
             return jax.jvp(free, (position,), (direction,), has_aux=True)[1:]
 
-        jacobian, (values, mask) = jax.vmap(along, 1, (-1, None))(directions)
+        jacobian, (values, mask) = jax.vmap(along, 1, (0, None))(directions)
         return values, mask, jacobian
 
     def information(self, rng_key: jax.Array, values: Any, rounds: Any) -> Any:

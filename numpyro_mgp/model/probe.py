@@ -36,7 +36,7 @@ def evaluate(terms: Program, position: np.ndarray, tangent: Any = None) -> Any:
     dtype = float_dtype()
     tangent = np.ones(len(position)) if tangent is None else tangent
     inputs = position.astype(dtype), tangent.astype(dtype)
-    return jax.device_get(run(terms, *inputs, how=_forward))
+    return run(terms, *inputs, how=_forward)
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ class Probe:
         return mask
 
     def split(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        sites = self.model.sites
+        """Arrange the last axis by site."""
         return {
-            name: vector[at].reshape(sites[name].shape)
+            name: vector[..., at].reshape(vector.shape[:-1] + self.model.sites[name].shape)
             for name, at in self.slices.items()
         }
 
@@ -95,7 +95,7 @@ class Probe:
         """Which parameters any of the masked terms depend on."""
         inputs = self.position, terms * self._jitter[: len(terms)]
         inputs = jax.tree.map(lambda x: x.astype(float_dtype()), inputs)
-        return np.asarray(run(self.model.terms, *inputs, how=_backward)) != 0
+        return run(self.model.terms, *inputs, how=_backward) != 0
 
     def codes_to_terms(self, codes: np.ndarray) -> np.ndarray:
         """For each term, the bitwise OR of the codes of the parameters that move it."""

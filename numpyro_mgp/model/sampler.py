@@ -233,9 +233,7 @@ class ModelSampler:
         size = chunk_size(max(program.size, len(self.probe.values) if label else 0))
 
         def evaluate(draws: np.ndarray) -> Any:
-            return jax.device_get(
-                run(program, *batch(draws), how=_mapped, repeats=total // 8)
-            )
+            return run(program, *batch(draws), how=_mapped, repeats=total // 8)
 
         progress_bar = self.request.progress_bar if label else False
         parts = parallel_map(evaluate, chunks(total, size), label, progress_bar)

@@ -14,6 +14,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.inputs import Call
+from numpyro_mgp.model.negative_binomial import streamlined
 
 Message = dict[str, Any]
 
@@ -112,7 +113,7 @@ def read_site(msg: Message) -> Site:
         value = jnp.asarray(value, int if fn.support.is_discrete else float)
     elif isinstance(fn, dist.CategoricalLogits | dist.CategoricalProbs):
         value = jnp.asarray(value, int)  # labels read from a file are often floats
-    return Site(fn, value, shape, mask, scale, outer.event_dim - fn.event_dim)
+    return Site(streamlined(fn), value, shape, mask, scale, outer.event_dim - fn.event_dim)
 
 
 def log_jacobian(site: Site, unconstrained: jax.Array) -> jax.Array:

@@ -17,6 +17,8 @@ from numpyro_mgp.output.fits import VarNames, check_prob, scalar_draws
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MAX_PANELS = 60
 _COLUMNS = 4
+# Scott's rule suits the peak, and leaves the outer contours ragged.
+_SMOOTHING = 1.6
 
 
 def plot_intervals(
@@ -122,7 +124,7 @@ def density_grid(points: np.ndarray, name: str = "") -> tuple[np.ndarray, ...]:
     """A kernel density estimate of draws in the plane, with the draws' own covariance."""
     centre = points.mean(1, keepdims=True)
     try:
-        factor = gaussian_kde(points).factor
+        factor = _SMOOTHING * gaussian_kde(points).factor
         # Smoothing adds the kernel's variance, which would inflate every region.
         kde = gaussian_kde(centre + (points - centre) / np.hypot(1, factor), factor)
     except np.linalg.LinAlgError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Graph:
             for op in self.ops
         )
         types = tuple((self.avals[v].shape, self.avals[v].dtype) for v in order)
-        return ends, ops, name(self.outputs), types
+        return _intern((ends, ops, name(self.outputs), types))
 
     @cached_property
     def _hash(self) -> int:
@@ -65,7 +65,9 @@ class Graph:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and self._key == other._key
+        return isinstance(other, Graph) and (
+            self._key is other._key or self._key == other._key
+        )
 
     def environment(self, data: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Any]:
         given = zip(self.data + self.inputs, (*data, *inputs), strict=True)
@@ -93,6 +95,12 @@ class Graph:
             if found.intersection(op.inputs):
                 found.update(op.outputs)
         return found
+
+
+@lru_cache(maxsize=512)
+def _intern(key: Hashable) -> Hashable:
+    """One object for equal keys, since ``jit`` compares graphs on every call."""
+    return key
 
 
 def from_jaxpr(closed: Any) -> tuple[Graph, list[Any]]:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from numpyro_mgp.runtime import call_compiled
 from numpyro_mgp.tracing.graph import Graph, from_jaxpr
 
 # Below this many values, optimising a one-off program costs more than it saves.
@@ -132,4 +133,4 @@ def run(
     ``repeats`` says roughly how many evaluations the compiled code will serve.
     """
     small = program.size * repeats < _SMALL
-    return (_unoptimised if small else _optimised)(program, *args, how=how)
+    return call_compiled(_unoptimised if small else _optimised, program, *args, how=how)

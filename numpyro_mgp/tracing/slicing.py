@@ -123,6 +123,8 @@ def _push(graph: Graph, op: Op, axis: Any) -> tuple[list[Axis], dict[str, Any]] 
         return [kept(len(shapes[0]), dropped)[axis]], {}
     if name == "concatenate" and params["dimension"] != axis:
         return [axis] * len(shapes), {}
+    if name == "stack" and params["axis"] != axis:
+        return [axis - (axis > params["axis"])] * len(shapes), {}
     if name.startswith("cum") and params["axis"] != axis:
         return [axis], {}
     if name == "slice" and shapes[0][axis] == shape[axis]:
