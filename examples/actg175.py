@@ -32,7 +32,7 @@ def load():
     covariates = trial[MEASURED + BINARY].astype(float)
     covariates[MEASURED] = (trial[MEASURED] - trial[MEASURED].mean()) / trial[MEASURED].std()
     cd4 = trial["cd420"]
-    return covariates, trial["arms"], (cd4 - cd4.mean()) / cd4.std(ddof=0), cd4.std(ddof=0)
+    return (covariates, trial["arms"], (cd4 - cd4.mean()) / cd4.std(ddof=0), cd4.std(ddof=0))
 
 
 def linear_predictor(X, arm):

@@ -1,5 +1,6 @@
 """What the library raises, and the checks of options that every method shares."""
 
+import warnings
 from numbers import Integral
 
 MEMORY_LIMIT = 4 * 2**30
@@ -17,16 +18,14 @@ class ReliabilityWarning(UserWarning):
     """The run finished, but one of its checks says not to trust it as it stands."""
 
 
+def warn(message: str) -> None:
+    warnings.warn(message, ReliabilityWarning, stacklevel=2)
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse an option that is not a whole number of at least ``minimum``."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or int(value) < minimum
-    ):
-        raise DataError(
-            f"`{name}` is {value!r}. Pass a whole number of at least {minimum}."
-        )
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise DataError(f"`{name}` is {value!r}. Pass a whole number of at least {minimum}.")
 
 
 def check_memory(num_bytes: float, what: str, remedy: str) -> None:

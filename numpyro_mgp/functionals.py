@@ -66,9 +66,7 @@ def average_effect(
     """
 
     def functional(population: Population) -> dict[str, jax.Array]:
-        with_, without = (
-            _pick(population.expected(**c), site) for c in (treated, control)
-        )
+        with_, without = (_pick(population.expected(**c), site) for c in (treated, control))
         return {name: scale * _average(population.row_weights, with_ - without)}
 
     return functional
@@ -77,10 +75,8 @@ def average_effect(
 def _pick(values: Mapping[str, jax.Array], site: str | None) -> jax.Array:
     if site is None and len(values) == 1:
         (site,) = values
-    if site not in values:
-        raise DataError(
-            f"The functional's `site` is {site!r}. Pass one of {list(values)}."
-        )
+    if site is None or site not in values:
+        raise DataError(f"The functional's `site` is {site!r}. Pass one of {list(values)}.")
     return values[site]
 
 
@@ -104,10 +100,6 @@ def _quantile(values: jax.Array, weights: jax.Array, level: float) -> jax.Array:
         enough = jnp.sum(weights * below, 0) >= level
         higher = jnp.where(below, high, values).min(0)
         lower = jnp.where(below, values, low).max(0)
-        return jnp.where(enough, low, jnp.minimum(higher, high)), jnp.where(
-            enough, lower, high
-        )
+        return jnp.where(enough, low, jnp.minimum(higher, high)), jnp.where(enough, lower, high)
 
-    return lax.while_loop(
-        lambda b: jnp.any(b[0] < b[1]), narrow, (values.min(0), values.max(0))
-    )[1]
+    return lax.while_loop(lambda b: jnp.any(b[0] < b[1]), narrow, (values.min(0), values.max(0)))[1]

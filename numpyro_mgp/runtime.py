@@ -57,7 +57,7 @@ def key_data(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.bit_generator.random_raw((*shape, 1)).view(np.uint32)
 
 
-def as_key(data: jax.Array) -> jax.Array:
+def as_key(data: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
@@ -109,7 +109,11 @@ def call_compiled(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     finally:
         if turn:
             turn.acquire()
-    return jax.tree.map(np.asarray, result)
+    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), result)
+
+
+def is_key(array: Any) -> bool:
+    return not isinstance(array.dtype, np.dtype)
 
 
 def stack(trees: list[Any]) -> Any:
@@ -126,8 +130,7 @@ def chunks(total: int, size: int) -> list[np.ndarray]:
     The last run repeats its final index; callers cut their results to ``total``.
     """
     return [
-        np.minimum(np.arange(start, start + size), total - 1)
-        for start in range(0, total, size)
+        np.minimum(np.arange(start, start + size), total - 1) for start in range(0, total, size)
     ]
 
 

@@ -30,9 +30,7 @@ class Design:
     def resolve(self, arguments: Mapping[str, Any]) -> "Design":
         """Replace labels, or the name of an argument that holds them, by integer codes."""
         groups = _codes("groups", self.groups, arguments)
-        return replace(
-            self, groups=groups, strata=_codes("strata", self.strata, arguments)
-        )
+        return replace(self, groups=groups, strata=_codes("strata", self.strata, arguments))
 
     @property
     def length(self) -> int | None:
@@ -113,9 +111,7 @@ def make_units(
             "Every stratum holds one unit, so every resample would equal the data. Pass "
             "coarser `strata`; if the labels mark clusters, pass them as `groups`."
         )
-    if design.block_size is not None and (
-        kind != "rows" or design.block_size > count / 2
-    ):
+    if design.block_size is not None and (kind != "rows" or design.block_size > count / 2):
         raise DataError(
             f"`block_size` is {design.block_size}, but the data have {count} {kind}. "
             "Blocks need one series of rows that is at least twice as long."
@@ -152,14 +148,10 @@ def _codes(option: str, labels: Any, arguments: Mapping[str, Any]) -> np.ndarray
             )
         labels = found[labels]
     if isinstance(labels, list | tuple):
-        labels = pd.Series(
-            labels, dtype=object
-        )  # labels may be tuples, or of mixed types
+        labels = pd.Series(labels, dtype=object)  # labels may be tuples, or of mixed types
     values = np.asarray(labels)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1:
-        raise DataError(
-            f"`{option}` has shape {values.shape}. Pass one label for each row."
-        )
+        raise DataError(f"`{option}` has shape {values.shape}. Pass one label for each row.")
     return pd.factorize(values)[0]

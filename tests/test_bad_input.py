@@ -56,7 +56,7 @@ def separated(X, y):
         (two_outcomes, (X, Y), mgp.DataError, "'z' looks like an outcome"),
         (regression, (X[:0], Y[:0]), mgp.DataError, "rows"),
         (counts, (X, LABELS[:0]), mgp.DataError, "no rows"),
-        (regression, (X[:1], Y[:1]), mgp.DataError, "fewer than two rows"),
+        (regression, (X[:1], Y[:1]), mgp.DataError, "at least two rows"),
         (regression, (X, Y[1:]), mgp.DataError, "one length"),
         (regression, (X, Y[:, None]), mgp.DataError, r"flatten an \(n, 1\) column"),
         (regression, (X, Y[:1]), mgp.DataError, "one length"),

@@ -16,7 +16,12 @@ def make(n, weights, size=None, seed=0, **design):
     return Bags(units, Seed((seed,)), 1, weights, size)
 
 
-@given(st.lists(st.integers(2, 9), min_size=1, max_size=4), SCHEMES, st.integers(1, 3), st.integers(0, 99))
+@given(
+    st.lists(st.integers(2, 9), min_size=1, max_size=4),
+    SCHEMES,
+    st.integers(1, 3),
+    st.integers(0, 99),
+)
 def test_each_stratum_keeps_its_share(sizes, weights, factor, seed):
     strata = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(sizes)), sizes))
     bag = make(len(strata), weights, factor * len(strata), seed, strata=strata)[3]
@@ -38,7 +43,11 @@ def test_weights_have_the_moments_of_their_bootstrap():
     for bags, variance, neighbours in [
         (make(n, "multinomial"), 1 - 1 / n, -1 / n),
         (make(n, "dirichlet"), (n - 1) / (n + 1), -1 / (n + 1)),
-        (make(n, "multinomial", block_size=3), 4 * (3 / n) * (1 - 3 / n), 4 * (2 / n - (3 / n) ** 2)),
+        (
+            make(n, "multinomial", block_size=3),
+            4 * (3 / n) * (1 - 3 / n),
+            4 * (2 / n - (3 / n) ** 2),
+        ),
     ]:
         w = np.stack([bags[i] for i in range(count)]) - 1
         for values, truth in [(w, 0), (w**2, variance), (w * np.roll(w, 1, 1), neighbours)]:

@@ -43,7 +43,9 @@ def test_quantiles_are_those_of_each_draws_distribution():
     levels = [0.1, 0.5, 0.9]
     y = np.random.default_rng(0).gamma(2, 0.5, 200)
     fit = mgp.Bayes(model, functional=quantile(levels), num_samples=400).run(KEY, y)
-    exact = stats.gamma.ppf(levels, draws(fit, "shape")[:, None], 0, 1 / draws(fit, "rate")[:, None])
+    exact = stats.gamma.ppf(
+        levels, draws(fit, "shape")[:, None], 0, 1 / draws(fit, "rate")[:, None]
+    )
     noise = np.mean((draws(fit, "quantile") - exact) ** 2, 0)
     np.testing.assert_array_less(noise, 0.02 * exact.var(0))
 

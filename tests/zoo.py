@@ -131,9 +131,16 @@ def masked(x, y):
 
 
 def mixture(y):
-    means = sample("means", dist.TransformedDistribution(PRIOR.expand([2]).to_event(1), dist.transforms.OrderedTransform()))
+    means = sample(
+        "means",
+        dist.TransformedDistribution(
+            PRIOR.expand([2]).to_event(1), dist.transforms.OrderedTransform()
+        ),
+    )
     weights = sample("weights", dist.Dirichlet(5 * np.ones(2)))
-    sample("y", dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(means, scale())), obs=y)
+    sample(
+        "y", dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(means, scale())), obs=y
+    )
 
 
 def ordinal(x, y):

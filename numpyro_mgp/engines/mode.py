@@ -78,7 +78,7 @@ class ModeFinder:
             stalled = (modes.gain < _TOLERANCE) & (modes.decrement < states.position.shape[1])
             settled = (modes.decrement < _TOLERANCE) | stalled & (attempt > 0)
             settled &= finite & (modes.least_eigenvalue > 0.01)
-            for i in np.flatnonzero(active):
+            for i in np.flatnonzero(active).tolist():
                 mode = jax.tree.map(itemgetter(i), modes)
                 if not finite[i]:
                     mode = mode._replace(state=jax.tree.map(itemgetter(i), states))
@@ -95,8 +95,16 @@ def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
 
     def one(item: Any) -> Mode:
         active, (site_weights, weights), state, key = item
-        args = replace(density, weights=site_weights), prior, outcomes, weights, state, key, rounds
-        skipped = Mode(state, *jnp.zeros(4), jnp.array(False))
+        args = (
+            replace(density, weights=site_weights),
+            prior,
+            outcomes,
+            weights,
+            state,
+            key,
+            rounds,
+        )
+        skipped = Mode(state, 0.0, 0.0, 0.0, 0.0, False)
         return lax.cond(active, lambda: _improve(*args), lambda: skipped)
 
     return lax.map(one, batch)
@@ -121,21 +129,17 @@ def _improve(
         return jnp.where(jnp.isnan(value), jnp.inf, value)
 
     zero = jnp.zeros_like(state.position)
-    solver = optx.BFGS(rtol=0, atol=5e-3)
+    solver: Any = optx.BFGS(rtol=0, atol=5e-3)
     z = optx.minimise(loss, solver, zero, max_steps=200, throw=False).value
     after, gradient = jax.value_and_grad(loss)(z, None)
     position = state.position + state.root @ z
 
     def log_prior(z: jax.Array) -> jax.Array:
-        return sum(
-            (x.sum() for x in prior(position + state.root @ z).values()), jnp.zeros(())
-        )
+        return sum((x.sum() for x in prior(position + state.root @ z).values()), jnp.zeros(()))
 
     precision = -jax.hessian(log_prior)(zero)
     for site in outcomes.values():
-        precision += _information(
-            site, as_key(key), position, state.root, weights, rounds
-        )
+        precision += _information(site, as_key(key), position, state.root, weights, rounds)
 
     # Far from the mode the precision may be singular or indefinite, yet still shows
     # the scale of each direction.
@@ -148,9 +152,7 @@ def _improve(
     beyond = z + 2 * turn @ newton / jnp.sqrt(decrement)
     before, further = lax.map(lambda z: loss(z, None), jnp.stack([zero, beyond]))
     whitened = State(position, state.root @ turn)
-    return Mode(
-        whitened, -after, before - after, decrement, values[0], further > after + 0.01
-    )
+    return Mode(whitened, -after, before - after, decrement, values[0], further > after + 0.01)
 
 
 def _information(
@@ -164,9 +166,7 @@ def _information(
     """The weighted sum of a site's expected information, in whitened coordinates."""
     values, mask, jacobian = site.linearise(position, root)
     keys = jax.random.split(rng_key, mask.shape)
-    each = jax.vmap(
-        jax.vmap(lambda key, values: site.information(key, values, rounds)[1])
-    )
+    each = jax.vmap(jax.vmap(lambda key, values: site.information(key, values, rounds)[1]))
     weights = weights[site.rows.offset :][: site.rows.length, None] * mask
     information = jnp.moveaxis(each(keys, values), (2, 3), (0, 1))
     information = jnp.where(weights > 0, weights * information, 0)

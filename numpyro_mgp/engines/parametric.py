@@ -8,23 +8,25 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
 from numpyro_mgp.engines.mode import Mode, ModeFinder
 from numpyro_mgp.engines.paths import check_paths, path, run_paths
 from numpyro_mgp.engines.score_steps import ScoreSteps, State
-from numpyro_mgp.errors import ModelError, check_memory
+from numpyro_mgp.errors import ModelError, check_memory, warn
 from numpyro_mgp.model.density import Densities
 from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.likelihood import Outcome, read_outcomes
 from numpyro_mgp.model.sampler import ModelSampler, Simulated
 from numpyro_mgp.model.start import check_precision, find_start, read_model
+from numpyro_mgp.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
 from numpyro_mgp.runtime import Seed, call_compiled, parallel_map
 
 _REMEDY = "Use `PosteriorPredictive(model)` as the engine, or `bag(NUTS(model))`."
 _HORIZON = 100
-_NUM_STARTS = 4
+_NUM_STARTS = 6
 # Outcomes simulated for an information that has no quadrature. The errors of
 # separate bags average out, so each needs fewer.
 _SIMULATIONS, _SIMULATIONS_PER_BAG = 2**19, 2**13
@@ -38,23 +40,28 @@ class Parametric:
     P = expected Fisher information + prior curvature. Each step draws a row and an
     outcome from the model, moves along that outcome's score and adds the row's
     information to P. The tail is Gaussian.
+
+    Args:
+        model: a NumPyro model.
+        strict: refuse, and not only warn, where a joint mode is a poor start.
     """
 
     model: Callable[..., Any]
+    strict: bool = False
 
     def bind(self, request: Request, args: Any, kwargs: Any) -> "ParametricSampler":
-        return ParametricSampler(read_model(Call(self.model, args, kwargs)), request)
+        return ParametricSampler(read_model(Call(self.model, args, kwargs)), request, self.strict)
 
 
 @partial(jax.jit, static_argnames="tail")
-def _paths(
-    steps: ScoreSteps, index: Any, states: State, keys: Any, rows: Any, tail: bool
-) -> Any:
+def _paths(steps: ScoreSteps, index: Any, states: State, keys: Any, rows: Any, tail: bool) -> Any:
     return jax.vmap(partial(path, steps, index, tail=tail))(states, keys, rows)
 
 
 @dataclass(frozen=True)
 class ParametricSampler(ModelSampler):
+    strict: bool
+
     @property
     def horizon(self) -> int:
         return _HORIZON if self.request.horizon is None else self.request.horizon
@@ -71,19 +78,35 @@ class ParametricSampler(ModelSampler):
         idle = ~self.probe.moving(structure.rows.of_term >= 0)
         for name in model.names("latent"):
             own = model.mask_of([name])
-            if (
-                idle[own].all()
-                and self.probe.moved_by(~own)[self.probe.slices[name]].any()
-            ):
+            if idle[own].all() and self.probe.moved_by(~own)[self.probe.slices[name]].any():
                 raise ModelError(
                     f"Site '{name}' is a prediction, not a parameter of the data, and would "
                     f"distort the mode. Remove it, or mask missing outcomes. {_REMEDY}"
                 )
         if not outcomes:
-            raise ModelError(
-                "No data site depends on a latent site. Check the likelihood."
-            )
+            raise ModelError("No data site depends on a latent site. Check the likelihood.")
         return outcomes
+
+    def _check_mode_is_typical(self) -> None:
+        """A joint mode shrinks every scale that many parameters share."""
+        structure, size = self.structure, self.probe.model.size
+        sites, terms = self.probe.model.sites, (structure.rows.of_term >= 0).sum()
+        known_scale = all(
+            sites[name].family is dist.Normal and site.free == ("loc",)
+            for name, site in self.outcomes.items()
+        )
+        if structure.hierarchical:
+            cause = f"Sites {structure.hierarchical} have a learnt prior"
+        elif size >= max(terms / 4, 10) and not known_scale:
+            cause = f"The model has {size} parameters for {terms} outcomes"
+        else:
+            return
+        message = (
+            f"{cause}, so the joint mode is atypical and intervals may be too narrow. {_REMEDY}"
+        )
+        if self.strict:
+            raise ModelError(message)
+        warn(message)
 
     def simulated_shapes(self) -> tuple[Any, Any]:
         def outcomes(site: Outcome) -> jax.ShapeDtypeStruct:
@@ -96,16 +119,13 @@ class ParametricSampler(ModelSampler):
     def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
         request, model, outcomes = self.request, self.probe.model, self.outcomes
         every, kept = bags or Bags(self.units, seed), bool(request.functionals)
-        check_paths(
-            every, num_draws, self.horizon, model.size**2, kept or not request.tail
-        )
-        free = sum(
-            s.table.shapes[1].size * s.score.shapes.size for s in outcomes.values()
-        )
+        check_paths(every, num_draws, self.horizon, model.size**2, kept or not request.tail)
+        free = sum(s.table.shapes[1].size * s.score.shapes.size for s in outcomes.values())
         check_memory(16 * free * model.size, "The Fisher information", _REMEDY)
         self.check_size(every.count * num_draws)
+        self._check_mode_is_typical()
 
-        finder, centre = self._full_mode(seed["mode"])
+        finder, centre = self._full_mode(seed["information"])
         modes = self._bag_modes(seed["modes"], finder, centre, bags) if bags else [centre]
         index = jax.device_put(np.arange(self.structure.rows.count, dtype=np.int32))
 
@@ -116,13 +136,7 @@ class ParametricSampler(ModelSampler):
 
         states = [mode.state for mode in modes]
         positions, simulated = run_paths(
-            seed["paths"],
-            paths,
-            states,
-            every,
-            num_draws,
-            self.horizon,
-            request.progress_bar,
+            seed["paths"], paths, states, every, num_draws, self.horizon, request.progress_bar
         )
         if not np.isfinite(positions).all():
             name = model.latent_at(int(np.isfinite(positions).all(0).argmin()))
@@ -132,9 +146,7 @@ class ParametricSampler(ModelSampler):
             )
         gaps = np.repeat([np.sqrt(mode.decrement) for mode in modes], num_draws)
         attrs = {"horizon": self.horizon}
-        return self.report(
-            seed["report"], bags, positions, {"mode_gap": gaps}, attrs, simulated
-        )
+        return self.report(seed["report"], bags, positions, {"mode_gap": gaps}, attrs, simulated)
 
     def _full_mode(self, seed: Seed) -> tuple[ModeFinder, Mode]:
         """The best mode from several starts, and a finder that is precise near it."""
@@ -142,20 +154,27 @@ class ParametricSampler(ModelSampler):
         prior = model.terms.select(lambda terms: {k: terms[k] for k in terms if k not in data})
         densities = Densities.create(self.probe, self.structure)
         finder = ModeFinder(densities, self.units, prior, self.outcomes)
-        ones, root = [np.ones(self.units.count)], np.eye(model.size) / np.sqrt(self.units.count)
+        ones, root = ([np.ones(self.units.count)], np.eye(model.size) / np.sqrt(self.units.count))
 
         def search(index: int) -> tuple[Mode, bool]:
-            start = State(find_start(model, seed[index].generator(), slack=3), root)
+            # The starts do not depend on the key, so neither does the mode that is chosen.
+            start = State(find_start(model, np.random.default_rng(index), slack=3), root)
             return finder.find(seed, ones, [start], _SIMULATIONS_PER_BAG)[0]
 
         results = parallel_map(search, range(_NUM_STARTS))
-        best, _ = max(results, key=lambda r: (r[1], np.nan_to_num(r[0].log_density, nan=-np.inf)))
+        modes = [mode for mode, found in results if found] or [results[0][0]]
+        heights = np.nan_to_num([mode.log_density for mode in modes])
+        centres = np.nan_to_num([mode.state.position for mode in modes])
+        best = modes[heaviest_mode(heights, centres)]
         finder = finder.centred_at(best.state.position)
         ((mode, found),) = finder.find(seed, ones, [best.state], _SIMULATIONS)
         if not found:
             raise self._no_mode(mode, "", "")
         precision = np.linalg.inv(mode.state.root.astype(float))
         check_precision(model, mode.state.position, np.linalg.norm(precision, axis=0))
+        distances = np.linalg.norm((centres - mode.state.position) @ precision.T, axis=1)
+        if np.any((distances > 3) & (heights > heights.max() - NEGLIGIBLE / 2)):
+            warn_of_modes()
         return finder, mode
 
     def _bag_modes(self, seed: Seed, finder: ModeFinder, centre: Mode, bags: Bags) -> list[Mode]:

@@ -22,9 +22,7 @@ from numpyro_mgp.runtime import (
 from numpyro_mgp.urn import draw_rows
 
 
-def path(
-    engine: Any, data: Any, state: Any, key: jax.Array, rows: jax.Array, tail: bool
-) -> Any:
+def path(engine: Any, data: Any, state: Any, key: jax.Array, rows: jax.Array, tail: bool) -> Any:
     """One path's estimate, and its outcomes if it stops at the horizon."""
 
     def step(state: Any, inputs: Any) -> Any:
@@ -53,15 +51,11 @@ def run_paths(
     stacked = stack(states)
 
     def batch(draws: np.ndarray) -> Any:
-        inputs = []
-        owners = draws // num_draws
-        for bag, first, count in zip(
-            *np.unique(owners, True, return_counts=True), strict=True
-        ):
-            rng, weights = seed[draws[first]].generator(), bags.units.to_rows(bags[bag])
-            inputs.append(
-                (key_data(rng, count), draw_rows(rng, weights, count, horizon))
-            )
+        inputs, owners = [], draws // num_draws
+        for bag in np.unique(owners):
+            own, weights = draws[owners == bag], bags.units.to_rows(bags[bag])
+            rng = seed[own[0]].generator()
+            inputs.append((key_data(rng, len(own)), draw_rows(rng, weights, len(own), horizon)))
         batch_states = jax.tree.map(lambda leaf: leaf[owners], stacked)
         return paths(batch_states, *concatenate(inputs))
 
@@ -70,9 +64,7 @@ def run_paths(
     return jax.tree.map(lambda x: x[:total], concatenate(results))
 
 
-def check_paths(
-    bags: Bags, num_draws: int, horizon: int, state_size: int, kept: bool
-) -> None:
+def check_paths(bags: Bags, num_draws: int, horizon: int, state_size: int, kept: bool) -> None:
     """Refuse paths too large to run. ``kept`` says whether their rows are stored."""
     steps = horizon * (bags.count * num_draws if kept else 16)
     check_memory(16 * steps, f"Paths of {horizon:,} steps", "Shorten `horizon`.")

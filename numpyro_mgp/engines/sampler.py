@@ -13,14 +13,7 @@ from numpyro_mgp.engines.paths import check_paths, path, run_paths
 from numpyro_mgp.engines.protocol import Engine
 from numpyro_mgp.errors import DataError, ModelError, check_memory
 from numpyro_mgp.model.inputs import Call, as_arrays
-from numpyro_mgp.runtime import (
-    KEY,
-    Seed,
-    as_key,
-    float_dtype,
-    key_data,
-    parallel_map,
-)
+from numpyro_mgp.runtime import KEY, Seed, as_key, float_dtype, key_data, parallel_map
 from numpyro_mgp.tracing import Program, run
 from numpyro_mgp.units import Design, Units, make_units
 
@@ -33,9 +26,7 @@ class EngineSampler:
     units: Units
 
     @classmethod
-    def create(
-        cls, engine: Engine, request: Request, args: Any, kwargs: Any
-    ) -> "EngineSampler":
+    def create(cls, engine: Engine, request: Request, args: Any, kwargs: Any) -> "EngineSampler":
         name = type(engine).__name__
         if request.functionals or request.log_likelihood:
             raise ModelError(
@@ -73,28 +64,16 @@ class EngineSampler:
         engine, request, data = self.engine, self.request, self.data
         bags = bags or Bags(self.units, seed)
         num_rows, tail = len(self.units.of_row), request.tail and engine.has_tail
-        horizon = (
-            engine.default_horizon(num_rows)
-            if request.horizon is None
-            else request.horizon
-        )
+        horizon = engine.default_horizon(num_rows) if request.horizon is None else request.horizon
 
         # Tracing on every run means that an engine's attributes are never stale.
         weights = jax.ShapeDtypeStruct((num_rows,), float_dtype())
-        init = Program.trace(
-            lambda key, w: engine.init(as_key(key), data, w), KEY, weights
-        )
+        init = Program.trace(lambda key, w: engine.init(as_key(key), data, w), KEY, weights)
         check_paths(
-            bags,
-            num_draws,
-            horizon,
-            sum(x.size for x in jax.tree.leaves(init.shapes)),
-            False,
+            bags, num_draws, horizon, sum(x.size for x in jax.tree.leaves(init.shapes)), False
         )
         rows = jax.ShapeDtypeStruct((horizon,), np.int32)
-        one = Program.trace(
-            partial(path, engine, data, tail=tail), init.shapes, KEY, rows
-        )
+        one = Program.trace(partial(path, engine, data, tail=tail), init.shapes, KEY, rows)
         one = one.select(lambda result: result[0])
         values = sum(x.size for x in jax.tree.leaves(one.shapes))
         check_memory(8 * bags.count * num_draws * values, "The draws", "Ask for fewer.")
@@ -102,10 +81,10 @@ class EngineSampler:
         def start(bag: int) -> Any:
             weights = self.units.to_rows(bags[bag]).astype(float_dtype())
             key = key_data(seed["init", bag].generator())
-            return run(init, key, weights, repeats=10**6)
+            return run(init, key, weights, hot=True)
 
         states = parallel_map(start, range(bags.count), "Bags", request.progress_bar)
-        paths = partial(run, one, how=_vectorised, repeats=10**6)
+        paths = partial(run, one, how=_vectorised, hot=True)
         posterior = run_paths(
             seed["paths"], paths, states, bags, num_draws, horizon, request.progress_bar
         )
@@ -118,11 +97,7 @@ class EngineSampler:
                     'or use `weights="dirichlet"`.'
                 )
         leaves = jax.tree.leaves(data)
-        named = (
-            data
-            if isinstance(data, dict)
-            else {f"data_{i}": x for i, x in enumerate(leaves)}
-        )
+        named = data if isinstance(data, dict) else {f"data_{i}": x for i, x in enumerate(leaves)}
         observed = {name: np.asarray(column) for name, column in named.items()}
         return Draws(posterior, observed_data=observed, attrs={"horizon": horizon})
 

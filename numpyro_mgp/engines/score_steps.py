@@ -28,9 +28,7 @@ class ScoreSteps:
         drawn = {}
         for i, (name, site) in enumerate(self.outcomes.items()):
             values, mask = site.cells(state.position, row)
-            keys = _keys(
-                rng_key if i == 0 else jax.random.fold_in(rng_key, i), len(mask)
-            )
+            keys = _keys(rng_key if i == 0 else jax.random.fold_in(rng_key, i), len(mask))
             drawn[name] = jax.vmap(site.draw)(keys, values)
         return drawn, jax.random.key_data(jax.random.fold_in(rng_key, len(drawn)))
 
@@ -40,12 +38,8 @@ class ScoreSteps:
             _innovations(site, as_key(key), state.position, row, drawn[name])
             for name, site in self.outcomes.items()
         ]
-        factors, innovations = (
-            jnp.concatenate(parts) for parts in zip(*pieces, strict=True)
-        )
-        return lax.scan(
-            _rank_one, state, (factors, innovations), unroll=len(factors) < 4
-        )[0]
+        factors, innovations = (jnp.concatenate(parts) for parts in zip(*pieces, strict=True))
+        return lax.scan(_rank_one, state, (factors, innovations), unroll=len(factors) < 4)[0]
 
     def tail(self, rng_key: jax.Array, state: State) -> State:
         noise = jax.random.normal(rng_key, state.position.shape)
@@ -56,17 +50,11 @@ class ScoreSteps:
 
 
 def _keys(rng_key: jax.Array, count: int) -> jax.Array:
-    return jax.random.key_data(
-        rng_key[None] if count == 1 else jax.random.split(rng_key, count)
-    )
+    return jax.random.key_data(rng_key[None] if count == 1 else jax.random.split(rng_key, count))
 
 
 def _innovations(
-    site: Outcome,
-    rng_key: jax.Array,
-    position: jax.Array,
-    row: jax.Array,
-    outcomes: jax.Array,
+    site: Outcome, rng_key: jax.Array, position: jax.Array, row: jax.Array, outcomes: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Write a row's score as Σ g·u, with uncorrelated u of unit variance.
 
@@ -77,9 +65,7 @@ def _innovations(
     # Enough draws that the simulated information has full rank.
     rounds = 2 + size // 4
 
-    def one(
-        key: jax.Array, values: Any, jacobian: jax.Array, outcome: jax.Array
-    ) -> Any:
+    def one(key: jax.Array, values: Any, jacobian: jax.Array, outcome: jax.Array) -> Any:
         mean, information = site.information(as_key(key), values, rounds)
         score = site.score(values, outcome) - mean
         if site.simulated:  # the noise in the mean has added to the variance
@@ -95,9 +81,7 @@ def _innovations(
             carry = information - jnp.outer(column, column), score - column * u
             return carry, (jacobian @ column, u)
 
-        return lax.scan(
-            eliminate, (information, score), jnp.arange(size), unroll=size < 4
-        )[1]
+        return lax.scan(eliminate, (information, score), jnp.arange(size), unroll=size < 4)[1]
 
     factors, innovations = jax.vmap(one, (0, 0, 2, 0))(
         _keys(rng_key, len(mask)), values, jacobian, outcomes

@@ -1,6 +1,5 @@
 """BayesBag: short chains that borrow the pilot's tuning, checked and redone as needed."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_mgp.bags import Bags
-from numpyro_mgp.errors import ModelError, ReliabilityWarning
+from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.mcmc.chain import Chain, Trace
 from numpyro_mgp.mcmc.diagnostics import autocorrelation_time, drift, features, r_hat
 from numpyro_mgp.mcmc.metric import Metric
@@ -62,9 +61,7 @@ class _Sampler:
         position[: len(origin)] += spread * (
             rng.choice(self.starts)[origin] - position[: len(origin)]
         )
-        return replace(
-            self.template, density=densities(counts), metric=metric, position=position
-        )
+        return replace(self.template, density=densities(counts), metric=metric, position=position)
 
     def watched(self, index: int) -> np.ndarray:
         """Where the global parameters lie in a bag's position."""
@@ -75,15 +72,13 @@ class _Sampler:
     def fit(self, seed: Seed, schedule: Schedule, index: int) -> Fit:
         rng = seed[index].generator()
         chain = self.chain(rng, index)
-        draw = {"num_draws": self.num_draws + 1, "thinning": schedule.thinning}
+        draw: dict[str, Any] = {"num_draws": self.num_draws + 1, "thinning": schedule.thinning}
         readapt = not schedule.shared
         if schedule.shared:
             chain, trace = chain.run(rng, burn_in=schedule.burn_in, **draw)
             readapt = self._failed(chain, trace)
             if trace.stats["diverging"].any():
-                chain = replace(
-                    chain, target_accept_prob=(3 + chain.target_accept_prob) / 4
-                )
+                chain = replace(chain, target_accept_prob=(3 + chain.target_accept_prob) / 4)
         if readapt:
             chain = chain.warm_up(rng, max(_OWN_WARMUP, 2 * schedule.burn_in))
             chain, trace = chain.run(rng, **draw)
@@ -103,11 +98,7 @@ class _Sampler:
         )
 
     def _on_model_scale(
-        self,
-        rng: np.random.Generator,
-        index: int,
-        positions: np.ndarray,
-        schedule: Schedule,
+        self, rng: np.random.Generator, index: int, positions: np.ndarray, schedule: Schedule
     ) -> np.ndarray:
         """One value for each parameter, where a bag has none or several of a local one.
 
@@ -120,18 +111,14 @@ class _Sampler:
             return positions
         copies = densities.copies(self.bags[index])
         absent = copies == 0
-        values = positions[
-            :, np.minimum(np.cumsum(copies) - copies, positions.shape[1] - 1)
-        ]
+        values = positions[:, np.minimum(np.cumsum(copies) - copies, positions.shape[1] - 1)]
         padding = (0, len(self.template.position) - size)
         scale = np.pad(absent * self.conditional_scale, padding)
         chain = replace(self.template, step_size=0.5)
         current, burn_in = rng.choice(self.starts)[:size], schedule.burn_in
         for row in values if absent.any() else ():
             centre = np.pad(np.where(absent, current, row), padding)
-            chain = replace(
-                chain, metric=Metric.diagonal(centre, scale), position=centre
-            )
+            chain = replace(chain, metric=Metric.diagonal(centre, scale), position=centre)
             chain, _ = chain.run(rng, 1, burn_in=burn_in)
             current, burn_in = chain.position[:size], _MIN_BURN_IN // 2
             row[absent] = current[absent]
@@ -147,9 +134,7 @@ class _Sampler:
         chain = replace(chain, metric=fit.metric or chain.metric)
         fresh = self.chain(rng, index, spread=2).warm_up(rng, _OWN_WARMUP)
         length, watched = max(_AUDIT_DRAWS, 5 * schedule.burn_in), self.watched(index)
-        draws = np.stack(
-            [features(c.run(rng, length)[1], watched) for c in (chain, fresh)]
-        )
+        draws = np.stack([features(c.run(rng, length)[1], watched) for c in (chain, fresh)])
         return autocorrelation_time(draws), float(r_hat(draws).max())
 
 
@@ -163,8 +148,7 @@ def sample_bags(
 ) -> tuple[np.ndarray, dict[str, np.ndarray], dict[str, Any]]:
     """Positions and statistics for every bag's draws in turn, and the audit's findings."""
     sampler = _from_pilot(seed["tune"], pilot, bags, num_draws)
-    time = pilot.thinning * autocorrelation_time(pilot.features)
-    schedule = safe = _schedule(time)
+    schedule = safe = _schedule(pilot.autocorrelation_time)
     if burn_in is not None:
         schedule = safe._replace(burn_in=burn_in)
     for attempt in range(_NUM_ROUNDS):
@@ -188,12 +172,10 @@ def sample_bags(
     stats["audited"] = np.repeat(np.isin(np.arange(bags.count), audited), num_draws)
     _check_moved(stats, num_draws)
     if not passed:
-        warnings.warn(
+        warn(
             "Long chains on the most extreme bags disagree with the short ones, even with "
             f"each bag tuned on its own (R-hat {disagreement:.2f}, drift {drifting:.1f}). "
-            "Those posteriors have several modes or mix badly: reparameterise the model.",
-            ReliabilityWarning,
-            stacklevel=2,
+            "Those posteriors have several modes or mix badly: reparameterise the model."
         )
     attrs = {
         "burn_in": schedule.burn_in,
@@ -209,14 +191,12 @@ def sample_bags(
 
 def _schedule(autocorrelation_time: float) -> Schedule:
     burn_in = np.clip(round(5 * autocorrelation_time), _MIN_BURN_IN, _MAX_BURN_IN)
-    return Schedule(
-        int(burn_in), int(np.clip(autocorrelation_time // 2, 1, _MAX_THINNING))
-    )
+    return Schedule(int(burn_in), int(np.clip(autocorrelation_time // 2, 1, _MAX_THINNING)))
 
 
 def _from_pilot(seed: Seed, pilot: Pilot, bags: Bags, num_draws: int) -> _Sampler:
     # Chains that disagree may have switched labels, so bags then start from one.
-    best = int(pilot.log_masses.argmax())
+    best = pilot.heaviest
     trace = pilot.pooled() if pilot.converged else pilot.traces[best]
     template = pilot.chains[best].adapted_to(trace)
     template = template.run(seed.generator(), 1, burn_in=60)[0]
@@ -244,9 +224,7 @@ def _extremes(fits: list[Fit], last: np.ndarray, pilot: Pilot) -> list[int]:
 
 
 def _check_moved(stats: dict[str, np.ndarray], num_draws: int) -> None:
-    lp, acceptance = (
-        stats[k].reshape(-1, num_draws).mean(1) for k in ("lp", "acceptance_rate")
-    )
+    lp, acceptance = (stats[k].reshape(-1, num_draws).mean(1) for k in ("lp", "acceptance_rate"))
     stuck = np.flatnonzero(~np.isfinite(lp) | ~(acceptance > 0.01))
     if not np.isfinite(lp).all() or len(stuck) > 0.05 * len(lp):
         raise ModelError(

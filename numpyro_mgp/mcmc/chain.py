@@ -49,11 +49,9 @@ class Chain:
         for done in range(0, num_draws, BUFFER):
             count, skip = min(BUFFER, num_draws - done), 0 if done else burn_in
             adapt = (skip + tune * count * thinning) * self.settings.adapt_step_size
-            plan = Plan(
-                adapt, skip, count, thinning, early, self.target_accept_prob, step_size
-            )
+            plan = Plan(adapt, skip, count, thinning, early, self.target_accept_prob, step_size)
             rows, tuned = call_compiled(
- transitions,
+                transitions,
                 self.settings,
                 self.density,
                 metric,
@@ -63,9 +61,7 @@ class Chain:
             )
             parts.append(rows[:count])
             z, step_size = parts[-1][-1, :size], float(tuned)
-        zs, gradients, stats = np.split(
-            concatenate(parts).astype(float), [size, 2 * size], 1
-        )
+        zs, gradients, stats = np.split(concatenate(parts).astype(float), [size, 2 * size], 1)
         named = dict(zip(STATS, stats.T, strict=True))
         shift = offset(self.density)
         named["lp"], named["energy"] = named["lp"] + shift, named["energy"] - shift
@@ -76,9 +72,7 @@ class Chain:
     def adapted_to(self, trace: Trace) -> "Chain":
         if not self.settings.adapt_mass_matrix:
             return self
-        return replace(
-            self, metric=estimate_metric(trace.positions, trace.gradients, self.metric)
-        )
+        return replace(self, metric=estimate_metric(trace.positions, trace.gradients, self.metric))
 
     def warm_up(self, rng: np.random.Generator, num_warmup: int) -> "Chain":
         """Adapt the metric and the step size, for longer if the chain is still climbing."""

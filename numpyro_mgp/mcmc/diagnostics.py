@@ -24,9 +24,7 @@ def _normal_scores(draws: np.ndarray) -> np.ndarray:
 def autocorrelation_time(draws: np.ndarray) -> float:
     """Transitions for each independent draw, for the slowest feature."""
     scores = _normal_scores(draws)
-    scores -= scores.mean(
-        1, keepdims=True
-    )  # disagreement between chains is R-hat's job
+    scores -= scores.mean(1, keepdims=True)  # disagreement between chains is R-hat's job
     total = scores.shape[0] * scores.shape[1]
     with np.errstate(all="ignore"):
         times = total / effective_sample_size(scores)

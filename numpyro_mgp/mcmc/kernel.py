@@ -91,12 +91,7 @@ def _value_and_grad(forward_mode: bool, fn: Callable[..., Any]) -> Callable[...,
 
 @partial(jax.jit, static_argnames="settings")
 def transitions(
-    settings: Settings,
-    density: Any,
-    metric: Metric,
-    z: jax.Array,
-    key: jax.Array,
-    plan: jax.Array,
+    settings: Settings, density: Any, metric: Metric, z: jax.Array, key: jax.Array, plan: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Rows of (z, gradient, statistics), and the step size to go on with."""
     num_adapt, num_skip, num_draws, thinning, early = plan[:5].astype(int)
@@ -143,28 +138,19 @@ def transitions(
         state = step(state)._replace(adapt_state=start.adapt_state)
 
         tuning = tune(target - state.accept_prob, tuning)
-        tuned = jnp.exp(jnp.clip(jnp.where(i + 1 < num_adapt, *tuning[:2]), -40, 10))
+        tuned = jnp.exp(jnp.clip(jnp.where(i + 1 < num_adapt, tuning[0], tuning[1]), -40, 10))
         step_size = jnp.where(i < num_adapt, tuned, step_size)
 
         slot = jnp.where(i < num_skip, BUFFER, (i - num_skip) // thinning)
         extra = padding(state.z)
         latest = jnp.array([extra - state.potential_energy, state.energy - extra])
-        added = jnp.array(
-            [state.accept_prob / thinning, state.diverging, state.num_steps]
-        )
+        added = jnp.array([state.accept_prob / thinning, state.diverging, state.num_steps])
         row = jnp.concatenate([state.z, -state.z_grad, latest, rows[slot, -3:] + added])
-        return (
-            state,
-            tuning,
-            step_size,
-            lax.dynamic_update_index_in_dim(rows, row, slot, 0),
-        )
+        return (state, tuning, step_size, lax.dynamic_update_index_in_dim(rows, row, slot, 0))
 
     rows = jnp.zeros((BUFFER + 1, 2 * len(z) + len(STATS)))
     carry = start, tune_init(jnp.log(step_size)), step_size, rows
-    *_, step_size, rows = lax.fori_loop(
-        0, num_skip + num_draws * thinning, advance, carry
-    )
+    *_, step_size, rows = lax.fori_loop(0, num_skip + num_draws * thinning, advance, carry)
     return rows, step_size
 
 
@@ -176,9 +162,7 @@ def _jittered(settings: Settings, state: Any) -> Any:
     if settings.trajectory_length is None:
         adapt_state = state.adapt_state._replace(step_size=step_size * factor)
         return state._replace(rng_key=rng_key, adapt_state=adapt_state)
-    length = jnp.minimum(
-        settings.trajectory_length * factor, _MAX_HMC_STEPS * step_size
-    )
+    length = jnp.minimum(settings.trajectory_length * factor, _MAX_HMC_STEPS * step_size)
     return state._replace(rng_key=rng_key, trajectory_length=length)
 
 
@@ -191,10 +175,6 @@ def given_metric(settings: Settings, latents: Any, centre: np.ndarray) -> Metric
         blocks = {tuple(sorted(latents)): blocks}
     covariance = np.eye(len(centre))
     for names, block in blocks.items():
-        index = np.concatenate(
-            [np.arange(len(centre))[latents[name].index] for name in names]
-        )
-        covariance[np.ix_(index, index)] = (
-            np.diag(block) if np.ndim(block) == 1 else block
-        )
+        index = np.concatenate([np.arange(len(centre))[latents[name].index] for name in names])
+        covariance[np.ix_(index, index)] = np.diag(block) if np.ndim(block) == 1 else block
     return Metric.from_covariance(centre, covariance)

@@ -34,9 +34,7 @@ class Metric(NamedTuple):
         return self.centre + self.scale * self._turn(z, self.stretch)
 
     def whiten(self, position: np.ndarray) -> np.ndarray:
-        return self._turn(
-            (position - self.centre) * self._inverse_scale, 1 / self.stretch
-        )
+        return self._turn((position - self.centre) * self._inverse_scale, 1 / self.stretch)
 
     def gradient(self, z_gradient: np.ndarray) -> np.ndarray:
         """A gradient by z, as one by the position."""
@@ -57,9 +55,7 @@ class Metric(NamedTuple):
 
     @property
     def _inverse_scale(self) -> np.ndarray:
-        return np.divide(
-            1, self.scale, out=np.zeros(len(self.scale)), where=self.scale > 0
-        )
+        return np.divide(1, self.scale, out=np.zeros(len(self.scale)), where=self.scale > 0)
 
     def _turn(self, x: Any, factors: Any) -> Any:
         return x + ((x @ self.basis) * (factors - 1)) @ self.basis.T
@@ -68,10 +64,7 @@ class Metric(NamedTuple):
         """Keep as many of the strongest directions as this metric has room for."""
         keep = np.argsort(-np.abs(np.log(stretch)))[: len(self.stretch)]
         room, factors = np.zeros_like(self.basis), np.ones_like(self.stretch)
-        room[: len(basis), : len(keep)], factors[: len(keep)] = (
-            basis[:, keep],
-            stretch[keep],
-        )
+        room[: len(basis), : len(keep)], factors[: len(keep)] = (basis[:, keep], stretch[keep])
         return self._replace(basis=room, stretch=factors)
 
 
@@ -79,9 +72,7 @@ def _rank(size: int) -> int:
     return size if size <= _DENSE else _LOW_RANK
 
 
-def estimate_metric(
-    positions: np.ndarray, gradients: np.ndarray, previous: Metric
-) -> Metric:
+def estimate_metric(positions: np.ndarray, gradients: np.ndarray, previous: Metric) -> Metric:
     """Fit a metric to draws and their gradients.
 
     For a Gaussian, the covariance of the gradients is the inverse of that of the

@@ -1,31 +1,26 @@
 """The fit to the data as they are: the posterior itself, and the start of every bag."""
 
-import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from numpyro_mgp.errors import ModelError, ReliabilityWarning
+from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.mcmc.chain import Chain, Trace
 from numpyro_mgp.mcmc.diagnostics import autocorrelation_time, features, r_hat
 from numpyro_mgp.mcmc.kernel import Settings, given_metric
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.model.density import Densities
 from numpyro_mgp.model.start import check_precision, find_start
-from numpyro_mgp.runtime import (
-    Seed,
-    as_key,
-    concatenate,
-    key_data,
-    parallel_map,
-)
+from numpyro_mgp.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
+from numpyro_mgp.runtime import Seed, as_key, concatenate, key_data, parallel_map
 
 NUM_CHAINS = 4
 MAX_R_HAT = 1.05
 CAREFUL = 0.95  # the target acceptance after divergences
 _MIN_DRAWS = 200  # for each chain, below which the checks say little
 _MAX_THINNING = 8
-_NEGLIGIBLE = 10.0  # a mode this far below another in log mass holds no draws
+_SEPARATE = 1.4  # an R-hat that slow mixing does not reach, and separate modes do
 
 
 @dataclass(frozen=True)
@@ -39,11 +34,11 @@ class Pilot:
     def watched(self) -> np.ndarray:
         return np.flatnonzero(self.densities.owners < 0)
 
-    @property
+    @cached_property
     def features(self) -> np.ndarray:
         return np.stack([features(trace, self.watched) for trace in self.traces])
 
-    @property
+    @cached_property
     def converged(self) -> bool:
         return bool(r_hat(self.features).max() < MAX_R_HAT)
 
@@ -63,89 +58,97 @@ class Pilot:
             ]
         )
 
+    @cached_property
+    def autocorrelation_time(self) -> float:
+        return self.thinning * autocorrelation_time(self.features)
+
+    @property
+    def difficulty(self) -> float:
+        """Roughly the transitions that an independent draw takes, marked up for failures."""
+        return self.autocorrelation_time * (1 + 1000 * self.divergences + 9 * (not self.converged))
+
+    @property
+    def heaviest(self) -> int:
+        centres = np.array([trace.positions.mean(0) for trace in self.traces])
+        return heaviest_mode(self.log_masses, centres)
+
     def pooled(self) -> Trace:
         return concatenate(self.traces)
 
 
-def run_pilot(
-    seed: Seed,
-    settings: Settings,
-    densities: Densities,
-    size: int,
-    num_warmup: int,
-    num_draws: int,
-    progress_bar: bool | None,
-    one_mode: bool = False,
-) -> Pilot:
-    """Sample from dispersed starts, and try harder while the checks fail.
+@dataclass(frozen=True)
+class PilotRun:
+    """Samples from dispersed starts, and tries harder while the checks fail."""
 
-    Positions are padded to ``size``. With ``one_mode``, chains that settle in
-    different modes are moved to the heaviest.
-    """
-    num_draws = max(num_draws, _MIN_DRAWS)
+    seed: Seed
+    settings: Settings
+    num_warmup: int
+    num_draws: int  # for each chain
+    progress_bar: bool | None
 
-    def sample(attempt: int, chains: list[Chain], warmup: int, thinning: int) -> Pilot:
-        def one(index: int) -> tuple[Chain, Trace]:
-            rng = seed[attempt, index].generator()
-            return (
-                chains[index]
-                .warm_up(rng, warmup)
-                .run(rng, num_draws, thinning=thinning)
-            )
+    def start(self, densities: Densities, size: int) -> Pilot:
+        """The first attempt, with positions padded to ``size``."""
 
-        results = parallel_map(one, range(NUM_CHAINS), "NUTS chains", progress_bar)
-        return Pilot(
-            densities, [r[0] for r in results], [r[1] for r in results], thinning
-        )
+        def approach(index: int) -> Chain:
+            chain = _first_chain(self.seed["start", index], self.settings, densities, size)
+            return chain.warm_up(self.seed["approach", index].generator(), self.num_warmup // 4)
 
-    chains = [
-        _first_chain(seed["start", i], settings, densities, size)
-        for i in range(NUM_CHAINS)
-    ]
-    chains = parallel_map(
-        lambda i: chains[i].warm_up(seed["approach", i].generator(), num_warmup // 4),
-        range(NUM_CHAINS),
-    )
-    densities = densities.centred_at(chains[0].position[: densities.probe.model.size])
-    density = densities()
-    pilot = sample(
-        0, [replace(c, density=density) for c in chains], num_warmup * 3 // 4, 1
-    )
-    for attempt in (1, 2, 3):
+        chains = parallel_map(approach, range(NUM_CHAINS))
+        centred = densities.centred_at(chains[0].position[: densities.probe.model.size])
+        chains = [replace(chain, density=centred()) for chain in chains]
+        return self._sample(0, Pilot(centred, chains, []), self.num_warmup * 3 // 4)
+
+    def refine(self, pilot: Pilot, one_mode: bool) -> Pilot:
+        """With ``one_mode``, chains that settle in different modes all move to the heaviest."""
+        for attempt in (1, 2, 3):
+            _check_scales(pilot)
+            chains, thinning = pilot.chains, pilot.thinning
+            if not pilot.converged:
+                merge = one_mode and attempt > 1 and r_hat(pilot.features).max() > _SEPARATE
+                if merge:
+                    warn_of_modes()
+                masses, best = pilot.log_masses, chains[pilot.heaviest]
+                light = merge | (masses < masses.max() - NEGLIGIBLE)
+                chains = [best if x else chain for x, chain in zip(light, chains, strict=True)]
+                thinning = int(np.clip(pilot.autocorrelation_time / 4, thinning, _MAX_THINNING))
+            careless = self.settings.adapt_step_size and chains[0].target_accept_prob < CAREFUL
+            if careless and pilot.divergences > 0:
+                chains = [replace(chain, target_accept_prob=CAREFUL) for chain in chains]
+            elif pilot.converged:
+                return pilot
+            pilot = replace(pilot, chains=chains, thinning=thinning)
+            pilot = self._sample(attempt, pilot, self.num_warmup)
         _check_scales(pilot)
-        chains, thinning = pilot.chains, pilot.thinning
-        if not pilot.converged:
-            masses = pilot.log_masses
-            gap = 0 if one_mode and attempt > 1 else _NEGLIGIBLE
-            best = chains[masses.argmax()]
-            chains = [
-                best if m < masses.max() - gap else c
-                for c, m in zip(chains, masses, strict=True)
-            ]
-            slowness = round(thinning * autocorrelation_time(pilot.features) / 4)
-            thinning = int(np.clip(slowness, thinning, _MAX_THINNING))
-        careless = settings.adapt_step_size and chains[0].target_accept_prob < CAREFUL
-        if careless and pilot.divergences > 0:
-            chains = [replace(chain, target_accept_prob=CAREFUL) for chain in chains]
-        elif pilot.converged:
-            break
-        pilot = sample(attempt, chains, num_warmup, thinning)
-    _check_scales(pilot)
-    if not pilot.converged:
-        worst = r_hat(pilot.features)
-        warnings.warn(
-            f"The chains on the full data disagree (R-hat {worst.max():.2f}), so the "
-            "posterior has several modes or mixes badly. Order the components of a "
-            "mixture, use a non-centred form, or raise `num_warmup`.",
-            ReliabilityWarning,
-            stacklevel=2,
+        _check_converged(pilot)
+        return pilot
+
+    def _sample(self, attempt: int, pilot: Pilot, num_warmup: int) -> Pilot:
+        def one(index: int) -> tuple[Chain, Trace]:
+            rng = self.seed[attempt, index].generator()
+            chain = pilot.chains[index].warm_up(rng, num_warmup)
+            return chain.run(rng, max(self.num_draws, _MIN_DRAWS), thinning=pilot.thinning)
+
+        results = parallel_map(one, range(NUM_CHAINS), "NUTS chains", self.progress_bar)
+        return replace(pilot, chains=[r[0] for r in results], traces=[r[1] for r in results])
+
+
+def _check_converged(pilot: Pilot) -> None:
+    worst = r_hat(pilot.features)
+    if np.isinf(worst[:-1]).any():
+        raise ModelError(
+            "A chain on the full data cannot move, even after longer tuning. A scale may be "
+            "collapsing onto a perfect fit: check the outcome, or give the scale a prior "
+            "that keeps it from zero."
         )
-    return pilot
+    if not pilot.converged:
+        warn(
+            f"The chains on the full data disagree (R-hat {worst.max():.2f}), so the posterior "
+            "has several modes or mixes badly. Order the components of a mixture, tighten "
+            "the priors, or raise `num_warmup`."
+        )
 
 
-def _first_chain(
-    seed: Seed, settings: Settings, densities: Densities, size: int
-) -> Chain:
+def _first_chain(seed: Seed, settings: Settings, densities: Densities, size: int) -> Chain:
     model, rng = densities.probe.model, seed.generator()
     if settings.init_strategy is None:
         position = find_start(model, rng)

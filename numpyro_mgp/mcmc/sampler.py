@@ -1,6 +1,5 @@
 """The posterior of a model by NUTS, for the data as they are or for their bags."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +7,19 @@ import numpy as np
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws
-from numpyro_mgp.errors import ReliabilityWarning, check_memory
+from numpyro_mgp.errors import check_memory, warn
 from numpyro_mgp.mcmc.bagged import sample_bags
 from numpyro_mgp.mcmc.kernel import Settings
-from numpyro_mgp.mcmc.pilot import NUM_CHAINS, run_pilot
+from numpyro_mgp.mcmc.pilot import NUM_CHAINS, Pilot, PilotRun
+from numpyro_mgp.model.centring import Decentred, decentre
 from numpyro_mgp.model.density import Densities
 from numpyro_mgp.model.sampler import ModelSampler, Simulated
 from numpyro_mgp.runtime import Seed, concatenate, parallel_map
 from numpyro_mgp.urn import draw_rows
 
 _PILOT_DRAWS = 250
-_MAX_DIVERGENT = 0.02  # of transitions
+_DIFFICULT = 6.0  # an easy posterior has an autocorrelation time near 3
+_MAX_DIVERGENT = 0.01  # of transitions
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,7 @@ class NutsSampler(ModelSampler):
     def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
         self.check_size(num_draws * (bags.count if bags else 1))
         progress_bar = self.request.progress_bar
-        densities = Densities.create(self.probe, self.structure if bags else None)
-        pilot = run_pilot(
-            seed["pilot"],
-            self.settings,
-            densities,
-            _position_size(densities, bags),
-            self.num_warmup,
-            _PILOT_DRAWS if bags else -(-num_draws // NUM_CHAINS),
-            progress_bar,
-            one_mode=bags is not None,
-        )
+        pilot, decentred = self._pilot(seed["pilot"], bags, num_draws)
         attrs: dict[str, Any]
         if bags:
             positions, stats, attrs = sample_bags(
@@ -49,40 +40,49 @@ class NutsSampler(ModelSampler):
         else:
             shares = map(len, np.array_split(np.arange(num_draws), NUM_CHAINS))
             kept = [
-                (
-                    trace.positions[:share],
-                    {k: x[:share] for k, x in trace.stats.items()},
-                )
+                (trace.positions[:share], {k: x[:share] for k, x in trace.stats.items()})
                 for trace, share in zip(pilot.traces, shares, strict=True)
             ]
             (positions, stats), attrs = concatenate(kept), {"thinning": pilot.thinning}
+        if decentred:
+            positions = decentred.recentre(positions)
+            attrs["decentred"] = ", ".join(decentred.sites)
         divergent = stats["diverging"].mean() / attrs["thinning"]
         if divergent > _MAX_DIVERGENT:
-            warnings.warn(
+            warn(
                 f"{divergent:.0%} of the transitions diverged, even with smaller steps, so "
-                "the tails may be wrong. Use a non-centred form or tighter priors.",
-                ReliabilityWarning,
-                stacklevel=2,
+                "the tails may be wrong. Use a non-centred form or tighter priors."
             )
-        stats |= {
-            "diverging": stats["diverging"] > 0,
-            "n_steps": stats["n_steps"].astype(int),
-        }
+        stats |= {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
         attrs["target_accept_prob"] = pilot.chains[0].target_accept_prob
         simulated = self._simulated(seed["rows"], bags, num_draws)
         return self.report(seed["report"], bags, positions, stats, attrs, simulated)
 
-    def _simulated(
+    def _pilot(
         self, seed: Seed, bags: Bags | None, num_draws: int
-    ) -> Simulated | None:
+    ) -> tuple[Pilot, Decentred | None]:
+        """The full-data fit, in the model's non-centred form if that samples better."""
+        settings, structure = self.settings, self.structure if bags else None
+        draws = _PILOT_DRAWS if bags else -(-num_draws // NUM_CHAINS)
+        run = PilotRun(seed, settings, self.num_warmup, draws, self.request.progress_bar)
+        densities = Densities.create(self.probe, structure)
+        size = _position_size(densities, bags)
+        pilot, chosen = run.start(densities, size), None
+        # A start or a metric that the user gave belongs to the form that they wrote.
+        free = settings.init_strategy is None and settings.adapt_mass_matrix
+        if free and pilot.difficulty > _DIFFICULT and (decentred := decentre(self.probe)):
+            other = run.start(Densities.create(decentred.probe, structure), size)
+            if other.difficulty < pilot.difficulty:
+                pilot, chosen = other, decentred
+        return run.refine(pilot, one_mode=bags is not None), chosen
+
+    def _simulated(self, seed: Seed, bags: Bags | None, num_draws: int) -> Simulated | None:
         """The rows of a population that stops at the horizon."""
         horizon = self.request.horizon
         if self.request.tail or not self.request.functionals or horizon is None:
             return None
         every = bags or Bags(self.units, seed)
-        check_memory(
-            32 * every.count * num_draws * horizon, "The paths", "Shorten `horizon`."
-        )
+        check_memory(32 * every.count * num_draws * horizon, "The paths", "Shorten `horizon`.")
 
         def rows(bag: int) -> np.ndarray:
             weights = self.units.to_rows(every[bag])

@@ -36,9 +36,7 @@ class Bagged:
         check_count("draws_per_bag", self.draws_per_bag)
         if self.size is not None:
             check_count("size", self.size, minimum=2)
-            check_memory(
-                40 * self.size, f"A resample of {self.size:,}", "Lower `size`."
-            )
+            check_memory(40 * self.size, f"A resample of {self.size:,}", "Lower `size`.")
         if not isinstance(self.weights, str) or self.weights not in _WEIGHTS:
             raise DataError(f"`weights` is {self.weights!r}. Pass one of {_WEIGHTS}.")
 
@@ -50,9 +48,7 @@ class Bagged:
     def run(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Draw from the bagged posterior. All after the key goes to the model."""
         draws = self.sample(Seed.from_key(rng_key), args, kwargs)
-        return to_inference_data(
-            draws, self.num_chains, self.method.coords, self.method.dims
-        )
+        return to_inference_data(draws, self.num_chains, self.method.coords, self.method.dims)
 
     def sample(self, seed: Seed, args: Any, kwargs: Any) -> Draws:
         request = replace(self.method.request(), design=self.design)
@@ -61,16 +57,12 @@ class Bagged:
         # The choice of weights depends on the data alone, not on the key.
         trial = Bags(units, Seed((0,)), self.num_bags, "multinomial", self.size)
         if trial.quotas.min() < 1:
-            raise DataError(
-                f"`size` is {self.size}, which leaves a stratum empty. Raise it."
-            )
+            raise DataError(f"`size` is {self.size}, which leaves a stratum empty. Raise it.")
         weights, reason = sampler.choose_weights(self.weights, trial)
         bags = replace(trial, seed=seed["weights"], weights=weights)
         draws = sampler.sample(seed["bagged"], bags, self.draws_per_bag)
         index = np.repeat(np.arange(self.num_bags), self.draws_per_bag)
-        return replace(
-            draws, sample_stats={"bag": index, **draws.sample_stats}
-        ).with_attrs(
+        return replace(draws, sample_stats={"bag": index, **draws.sample_stats}).with_attrs(
             **self.method.labels(True),
             num_bags=self.num_bags,
             draws_per_bag=self.draws_per_bag,

@@ -30,23 +30,17 @@ class Method(ABC):
     def run(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Draw from the posterior. All after the key goes to the model."""
         draws = self.sample(Seed.from_key(rng_key), args, kwargs)
-        return to_inference_data(
-            draws, gcd(self.num_samples, 4), self.coords, self.dims
-        )
+        return to_inference_data(draws, gcd(self.num_samples, 4), self.coords, self.dims)
 
     def sample(self, seed: Seed, args: Any, kwargs: Any) -> Draws:
         sampler = self.bind(self.request(), args, kwargs)
-        return sampler.sample(seed, None, self.num_samples).with_attrs(
-            **self.labels(False)
-        )
+        return sampler.sample(seed, None, self.num_samples).with_attrs(**self.labels(False))
 
     def _request(
         self, functional: Functional | Sequence[Functional] | None, **more: Any
     ) -> Request:
         functionals = [functional] if callable(functional) else functional or []
-        if not isinstance(functionals, list | tuple) or not all(
-            map(callable, functionals)
-        ):
+        if not isinstance(functionals, list | tuple) or not all(map(callable, functionals)):
             raise DataError(
                 f"`functional` is {functional!r}. Pass a function of the population, such "
                 "as `mgp.functionals.mean()`, or a list of them."

@@ -36,9 +36,7 @@ class Bayes(Method):
         self._engine()
 
     def _engine(self) -> PosteriorPredictive:
-        return PosteriorPredictive(
-            self.model, num_warmup=self.num_warmup, burn_in=self.burn_in
-        )
+        return PosteriorPredictive(self.model, num_warmup=self.num_warmup, burn_in=self.burn_in)
 
     def request(self) -> Request:
         return self._request(self.functional)

@@ -14,13 +14,7 @@ from numpyro_mgp.methods.mgp import MGP, AnyEngine
 from numpyro_mgp.output.inference_data import to_inference_data
 from numpyro_mgp.runtime import Seed
 
-_SHARED = (
-    "num_samples",
-    "log_likelihood",
-    "data_sites",
-    "global_sites",
-    "progress_bar",
-)
+_SHARED = ("num_samples", "log_likelihood", "data_sites", "global_sites", "progress_bar")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,15 +71,8 @@ def compare(
             The posterior's ``engine`` attribute says which, and ``engine_reason`` why.
         bag_options: as for `bag`.
     """
-    bagged = bag(
-        Bayes(model, functional=functional, log_likelihood=log_likelihood),
-        **bag_options,
-    )
+    bagged = bag(Bayes(model, functional=functional, log_likelihood=log_likelihood), **bag_options)
     bayes = replace(bagged.method, num_samples=bagged.num_bags * bagged.draws_per_bag)
-    default = Parametric(PosteriorPredictive(model).kernel.model)
-    martingale = MGP(
-        engine or default, functional, **{k: getattr(bayes, k) for k in _SHARED}
-    )
-    return Comparison(
-        replace(bagged, method=bayes), martingale, falls_back=engine is None
-    )
+    default = Parametric(PosteriorPredictive(model).kernel.model, strict=True)
+    martingale = MGP(engine or default, functional, **{k: getattr(bayes, k) for k in _SHARED})
+    return Comparison(replace(bagged, method=bayes), martingale, falls_back=engine is None)

@@ -24,10 +24,6 @@ def describe(model: Any, /, *args: Any, **kwargs: Any) -> Description:
     owner: Any = getattr(method, "engine", method)
     if isinstance(owner, Engine):
         raise ModelError("An engine of your own has no sites. Pass a NumPyro model.")
-    probe = read_model(
-        Call(PosteriorPredictive(owner.model).kernel.model, args, kwargs)
-    )
-    structure = find_structure(
-        probe, bagged.design, method.data_sites, method.global_sites
-    )
+    probe = read_model(Call(PosteriorPredictive(owner.model).kernel.model, args, kwargs))
+    structure = find_structure(probe, bagged.design, method.data_sites, method.global_sites)
     return Description.of(structure)

@@ -53,8 +53,4 @@ class MGP(Method):
 
     def labels(self, bagged: bool) -> dict[str, Any]:
         name = "bMGP" if bagged else "MGP"
-        return {
-            "method": name,
-            "engine": type(self.engine).__name__,
-            "tail": int(self.tail),
-        }
+        return {"method": name, "engine": type(self.engine).__name__, "tail": int(self.tail)}

@@ -44,9 +44,7 @@ def _walk(node: Any, path: str, ndim: int, visit: Visit) -> Any:
     if not isinstance(node, dist.Distribution | Transform | Constraint):
         return node
     fields = {
-        name: _walk(
-            value, f"{path}.{name}".lstrip("."), ndim + _own_ndim(node, name), visit
-        )
+        name: _walk(value, f"{path}.{name}".lstrip("."), ndim + _own_ndim(node, name), visit)
         for name, value in vars(node).items()
         if name != "_inv" or not isinstance(value, Transform) or value._inv is not node
     }
@@ -55,9 +53,7 @@ def _walk(node: Any, path: str, ndim: int, visit: Visit) -> Any:
     clone = copy.copy(node)
     vars(clone).update(fields)
     if isinstance(node, dist.Distribution):
-        vars(clone).update(
-            _batch_shape=_last(node.batch_shape, ndim), _validate_args=False
-        )
+        vars(clone).update(_batch_shape=_last(node.batch_shape, ndim), _validate_args=False)
     return clone
 
 
@@ -76,7 +72,5 @@ def _own_ndim(node: Any, field: str) -> int:
     for owner in (node, *type(node).__mro__):
         constraints = getattr(owner, "arg_constraints", None)
         if isinstance(constraints, dict) and field in constraints:
-            return (
-                0 if is_dependent(constraints[field]) else constraints[field].event_dim
-            )
+            return 0 if is_dependent(constraints[field]) else constraints[field].event_dim
     return int(field == "probs" and isinstance(node, dist.CategoricalLogits))

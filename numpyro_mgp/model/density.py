@@ -31,12 +31,8 @@ def weighted_sum(
 
 def offset(density: "Density | LayeredDensity") -> float:
     """The constant that the baseline takes off a log density."""
-    pairs = (
-        (density.weights[name], values) for name, values in density.baseline.items()
-    )
-    return sum(
-        float(np.sum(weights * values, dtype=float)) for weights, values in pairs
-    )
+    pairs = ((density.weights[name], values) for name, values in density.baseline.items())
+    return sum(float(np.sum(weights * values, dtype=float)) for weights, values in pairs)
 
 
 @jax.tree_util.register_dataclass
@@ -78,14 +74,10 @@ class LayeredDensity:
             present = ~self.is_local | (k < self.copies)
             values = jnp.take(position, first + k * self.is_local, mode="clip")
             terms = self.terms(jnp.where(present, values, self.reference))
-            return weighted_sum(
-                terms, jax.tree.map(lambda w: w > k, self.weights), self.baseline
-            )
+            return weighted_sum(terms, jax.tree.map(lambda w: w > k, self.weights), self.baseline)
 
         def add(k: jax.Array, totals: Any) -> Any:
-            return jax.tree.map(
-                jnp.add, totals, differentiate(lambda x: layer(k, x))(position)
-            )
+            return jax.tree.map(jnp.add, totals, differentiate(lambda x: layer(k, x))(position))
 
         depth = jnp.max(jnp.array([w.max() for w in self.weights.values()])).astype(int)
         return lax.fori_loop(0, depth, add, (jnp.zeros(()), jnp.zeros_like(position)))
@@ -110,9 +102,7 @@ class Densities:
 
     def centred_at(self, position: np.ndarray) -> "Densities":
         """The same densities less a constant, most precise near ``position``."""
-        values = np.nan_to_num(
-            evaluate(self.probe.model.terms, position)[0], posinf=0, neginf=0
-        )
+        values = np.nan_to_num(evaluate(self.probe.model.terms, position)[0], posinf=0, neginf=0)
         return replace(self, baseline=self._by_site(values), reference=position)
 
     def copies(self, counts: np.ndarray | None) -> np.ndarray:
@@ -139,9 +129,7 @@ class Densities:
             return Density(terms, weights, self.baseline)
         reference = self.reference.astype(float_dtype())
         copies, is_local = self.copies(counts), self.owners >= 0
-        return LayeredDensity(
-            terms, weights, self.baseline, copies, is_local, reference
-        )
+        return LayeredDensity(terms, weights, self.baseline, copies, is_local, reference)
 
     def _by_site(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         sites = self.probe.model.sites

@@ -23,11 +23,7 @@ class Description:
 
     @classmethod
     def of(cls, structure: Structure) -> "Description":
-        model, units, local = (
-            structure.probe.model,
-            structure.units,
-            structure.local_sites,
-        )
+        model, units, local = (structure.probe.model, structure.units, structure.local_sites)
         data = structure.rows.sites
         notes = []
         if units.source:
@@ -35,18 +31,14 @@ class Description:
         if masked := int((units.of_row < 0).sum()):
             notes.append(f"{masked} rows are masked, and are not resampled.")
         if structure.series:
-            notes.append(
-                f"{structure.series}, so bagging needs `block_size` or `groups`."
-            )
+            notes.append(f"{structure.series}, so bagging needs `block_size` or `groups`.")
         return cls(
             units.label,
             units.count,
             len(units.of_row) - masked,
             int(units.strata.max()) + 1,
             tuple(data),
-            tuple(
-                name for name in model.names("observed", "factor") if name not in data
-            ),
+            tuple(name for name in model.names("observed", "factor") if name not in data),
             tuple(local),
             tuple(name for name in model.names("latent") if name not in local),
             tuple(notes),
@@ -61,6 +53,4 @@ class Description:
         }
         for role in ("data", "prior", "local", "global"):
             lines[f"{role} sites"] = ", ".join(getattr(self, f"{role}_sites")) or "none"
-        return "\n".join(
-            [*(f"{key:<14}{value}" for key, value in lines.items()), *self.notes]
-        )
+        return "\n".join([*(f"{key:<14}{value}" for key, value in lines.items()), *self.notes])

@@ -37,9 +37,7 @@ _GRIDS: dict[type, Callable[[Any], _Grid]] = {
     dist.Logistic: lambda d: _Grid(d.loc, d.scale, 20.0),
     dist.Gumbel: lambda d: _Grid(d.loc, d.scale, 20.0),
     dist.Cauchy: lambda d: _Grid(d.loc, d.scale, 1e4),
-    dist.StudentT: lambda d: _Grid(
-        d.loc, d.scale, 45 + 1e4 ** (1 / jnp.maximum(d.df, 1))
-    ),
+    dist.StudentT: lambda d: _Grid(d.loc, d.scale, 45 + 1e4 ** (1 / jnp.maximum(d.df, 1))),
     dist.HalfNormal: lambda d: _Grid(jnp.log(d.scale), 0.7, 20.0),
     dist.Exponential: lambda d: _log_gamma_grid(1.0, d.rate),
     dist.Gamma: lambda d: _log_gamma_grid(d.concentration, d.rate),
@@ -55,12 +53,7 @@ _COUNTS = (
     dist.GeometricLogits,
     dist.GeometricProbs,
 )
-_FINITE = (
-    dist.BernoulliLogits,
-    dist.BernoulliProbs,
-    dist.CategoricalLogits,
-    dist.CategoricalProbs,
-)
+_FINITE = (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs)
 
 
 def is_enumerable(d: dist.Distribution) -> bool:
@@ -78,12 +71,10 @@ def nodes(d: dist.Distribution, offsets: jax.Array) -> tuple[jax.Array, jax.Arra
     functions unbiased, and 0.5 keeps a grid symmetric.
     """
     steps = jnp.arange(NUM_NODES).reshape(-1, *(1,) * offsets.ndim)
+    log_widths: Any
     if is_enumerable(d):
         values = d.enumerate_support(expand=False).reshape(-1, *(1,) * offsets.ndim)
-        values, log_widths = (
-            jnp.broadcast_to(values, values.shape[:1] + offsets.shape),
-            0.0,
-        )
+        values, log_widths = (jnp.broadcast_to(values, values.shape[:1] + offsets.shape), 0.0)
     elif isinstance(d, _COUNTS):
         values, log_widths = _count_nodes(d, steps, offsets)
     else:
@@ -94,17 +85,13 @@ def nodes(d: dist.Distribution, offsets: jax.Array) -> tuple[jax.Array, jax.Arra
         values = transform(z)
         log_widths = jnp.log(jnp.cosh(t)) + transform.log_abs_det_jacobian(z, values)
     log_weights = d.log_prob(values) + log_widths
-    weights = jax.nn.softmax(
-        jnp.where(jnp.isfinite(log_weights), log_weights, -jnp.inf), 0
-    )
+    weights = jax.nn.softmax(jnp.where(jnp.isfinite(log_weights), log_weights, -jnp.inf), 0)
     # A node without mass may have overflowed, and 0 × inf would spoil a sum.
     likeliest = jnp.take_along_axis(values, weights.argmax(0, keepdims=True), 0)
     return jnp.where(weights > 0, values, likeliest), weights
 
 
-def _count_nodes(
-    d: Any, steps: jax.Array, offsets: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _count_nodes(d: Any, steps: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
     """One count from each of a row of bins that start one wide and grow as needed."""
     sd = jnp.sqrt(d.variance)
     low = jnp.floor(jnp.maximum(d.mean - 6 * sd, 0))
@@ -119,9 +106,7 @@ def _count_nodes(
     return (edge(steps) + jnp.floor(offsets * widths)).astype(int), jnp.log(widths)
 
 
-def sample(
-    d: dist.Distribution, rng_key: jax.Array, shape: tuple[int, ...] = ()
-) -> jax.Array:
+def sample(d: dist.Distribution, rng_key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
     if type(d) is not dist.StudentT:
         return d.sample(rng_key, shape)
     # Bailey's polar method. NumPyro's gamma rejection loop is many times slower.
@@ -146,10 +131,7 @@ def _student_t_information(d: Any) -> dict[tuple[str, str], Any]:
 
 # The commonest families skip the quadrature. Entries that are left out are zero.
 INFORMATION: dict[type, Callable[[Any], dict[tuple[str, str], Any]]] = {
-    dist.Normal: lambda d: {
-        ("loc", "loc"): d.scale**-2.0,
-        ("scale", "scale"): 2 * d.scale**-2.0,
-    },
+    dist.Normal: lambda d: {("loc", "loc"): d.scale**-2.0, ("scale", "scale"): 2 * d.scale**-2.0},
     dist.StudentT: _student_t_information,
     dist.Poisson: lambda d: {("rate", "rate"): 1 / jnp.maximum(d.rate, 1e-30)},
 }

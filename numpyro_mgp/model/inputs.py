@@ -23,27 +23,20 @@ class Call:
         """The call with its data converted, in each way that the model might expect.
 
         Only running the model shows whether it wants a data frame as a frame, as
-        a matrix or as columns, or a list as a list.
+        a matrix or as columns, an array from NumPy or from JAX, or a list as a list.
         """
         for frame in (lambda x: x, _frame_as_matrix, _frame_as_columns):
-            yield replace(
-                self,
-                args=tuple(as_arrays(value, frame) for value in self.args),
-                kwargs=as_arrays(dict(self.kwargs), frame),
-            )
+            args = tuple(as_arrays(value, frame) for value in self.args)
+            kwargs = as_arrays(dict(self.kwargs), frame)
+            yield replace(self, args=args, kwargs=kwargs)
+            yield replace(self, args=on_device(args), kwargs=on_device(kwargs))
         yield self
 
     @property
     def arguments(self) -> dict[str, Any]:
         """The arguments by name, defaults included."""
-        defaults = {
-            p.name: p.default for p in self._parameters if p.default is not p.empty
-        }
-        return {
-            **defaults,
-            **dict(zip(self._positions, self.args, strict=True)),
-            **self.kwargs,
-        }
+        defaults = {p.name: p.default for p in self._parameters if p.default is not p.empty}
+        return {**defaults, **dict(zip(self._positions, self.args, strict=True)), **self.kwargs}
 
     def changed(self, changes: Mapping[str, Any]) -> "Call":
         """The call with some arguments replaced. A scalar fills the array it replaces."""
@@ -60,9 +53,7 @@ class Call:
             new[name] = as_arrays(
                 value, _frame_as_columns if isinstance(old, dict) else lambda x: x
             )
-        args = tuple(
-            new.pop(n, x) for n, x in zip(self._positions, self.args, strict=True)
-        )
+        args = tuple(new.pop(n, x) for n, x in zip(self._positions, self.args, strict=True))
         return replace(self, args=args, kwargs={**self.kwargs, **new})
 
     @property
@@ -72,9 +63,7 @@ class Call:
     @property
     def _positions(self) -> list[str]:
         names = [p.name for p in self._parameters if p.kind < p.VAR_POSITIONAL]
-        return [
-            names[i] if i < len(names) else f"args[{i}]" for i in range(len(self.args))
-        ]
+        return [names[i] if i < len(names) else f"args[{i}]" for i in range(len(self.args))]
 
 
 def _frame_as_matrix(frame: Any) -> np.ndarray:
@@ -99,15 +88,22 @@ def as_arrays(value: Any, frame: Callable[[Any], Any] = _frame_as_matrix) -> Any
     if type(value) is dict:
         return {name: as_arrays(item, frame) for name, item in value.items()}
     if isinstance(value, list | range):
-        if all(
-            np.isscalar(item) or item is None or isinstance(item, list)
-            for item in value
-        ):
+        if all(np.isscalar(item) or item is None or isinstance(item, list) for item in value):
             array = _numbers(np.array(value, dtype=object))
             if array.dtype != object:
                 return array
         return [as_arrays(item, frame) for item in value]
     return value
+
+
+def on_device(tree: Any) -> Any:
+    """Numeric NumPy arrays as JAX arrays, which a traced value can index."""
+
+    def convert(x: Any) -> Any:
+        numeric = isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+        return jax.device_put(x) if numeric else x
+
+    return jax.tree.map(convert, tree)
 
 
 def _numbers(array: np.ndarray) -> np.ndarray:

@@ -26,10 +26,6 @@ from numpyro_mgp.tracing import Program, run, take_row
 BATCH = 16  # outcomes in one round of simulated information
 
 
-def _static() -> Any:
-    return field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Outcome:
@@ -43,23 +39,19 @@ class Outcome:
     draw: Program  # key, parameters -> outcome
     score: Program  # parameters, outcome -> gradient by the free parameters
     moments: Program  # key, parameters -> mean and second moment of the score
-    free: tuple[str, ...] = _static()
-    simulated: bool = _static()
-    rows: RowSite = _static()
+    free: tuple[str, ...] = field(metadata={"static": True})
+    simulated: bool = field(metadata={"static": True})
+    rows: RowSite = field(metadata={"static": True})
 
     def cells(self, position: jax.Array, row: jax.Array | None = None) -> Any:
         """The parameters and the mask of one row's cells, or of every row's."""
         if row is None:
             return self.table(position)
         index = row - self.rows.offset
-        values, mask = take_row(
-            self.table, jnp.clip(index, 0, self.rows.length - 1), position
-        )
+        values, mask = take_row(self.table, jnp.clip(index, 0, self.rows.length - 1), position)
         return values, mask & (index >= 0) & (index < self.rows.length)
 
-    def linearise(
-        self, position: jax.Array, directions: jax.Array, row: Any = None
-    ) -> Any:
+    def linearise(self, position: jax.Array, directions: jax.Array, row: Any = None) -> Any:
         """``cells``, and derivatives by (column of directions, free parameter, *cell)."""
 
         def free(position: jax.Array) -> Any:
@@ -80,9 +72,7 @@ class Outcome:
 
         def add(i: jax.Array, totals: Any) -> Any:
             key = jax.random.key_data(jax.random.fold_in(rng_key, i))
-            return jax.tree.map(
-                lambda t, x: t + x / rounds, totals, self.moments(key, values)
-            )
+            return jax.tree.map(lambda t, x: t + x / rounds, totals, self.moments(key, values))
 
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), self.moments.shapes)
         mean, second = lax.fori_loop(0, rounds, add, zeros)
@@ -94,9 +84,7 @@ def rows_first(array: Any, rows: RowSite) -> Any:
     return array[None] if rows.axis is None else jnp.moveaxis(array, rows.axis, 0)
 
 
-def data_sites_at(
-    model: TracedModel, names: Any, position: jax.Array
-) -> dict[str, Site]:
+def data_sites_at(model: TracedModel, names: Any, position: jax.Array) -> dict[str, Site]:
     trace = trace_model(model.call, constrain(model.unravel(position)))
     return {name: read_site(trace[name]) for name in names}
 
@@ -105,9 +93,7 @@ def check_simulable(structure: Structure, remedy: str) -> None:
     """Refuse a model that does not say how to draw a new row."""
     model = structure.probe.model
     if structure.series:
-        raise ModelError(
-            f"{structure.series}, so rows cannot be drawn one by one. {remedy}"
-        )
+        raise ModelError(f"{structure.series}, so rows cannot be drawn one by one. {remedy}")
     for name in structure.rows.sites:
         site = model.sites[name]
         family: Any = site.family
@@ -144,8 +130,7 @@ def read_outcomes(structure: Structure, remedy: str) -> dict[str, Outcome]:
 
             values = jax.tree.map(arrange, parameters(site.base, site.shape))
             observed = jnp.broadcast_to(site.value, site.shape + site.base.event_shape)
-            result[name] = values, arrange(model.mask(name)), arrange(observed)
-            result[name] += (arrange(site.log_prob()),)
+            result[name] = values, *map(arrange, (model.mask(name), observed, site.log_prob()))
         return result
 
     for name in rows:
@@ -176,9 +161,7 @@ def _outcome(program: Program, template: dist.Distribution, rows: RowSite) -> Ou
 
     build = partial(cell, template)
     values = jax.tree.map(one, program.shapes[0])
-    draw = Program.trace(
-        lambda key, v: families.sample(build(v), as_key(key)), KEY, values
-    )
+    draw = Program.trace(lambda key, v: families.sample(build(v), as_key(key)), KEY, values)
     density = Program.trace(lambda v, y: build(v).log_prob(y), values, draw.shapes)
     used = density.graph.ancestors(density.graph.outputs)
     varying = program.select(lambda table: table[0]).constants
@@ -215,17 +198,12 @@ def _moments(
     d = build(values)
     if type(d) in families.INFORMATION:
         entries = families.INFORMATION[type(d)](d)
-        matrix = [
-            [entries.get((min(a, b), max(a, b)), 0.0) for b in free] for a in free
-        ]
+        matrix = [[entries.get((min(a, b), max(a, b)), 0.0) for b in free] for a in free]
         return jnp.zeros(len(free)), jnp.array(matrix)
     if families.has_nodes(d):
         outcomes, weights = families.nodes(d, jnp.array(0.5))
     else:
-        outcomes, weights = (
-            families.sample(d, as_key(key), (BATCH,)),
-            jnp.full(BATCH, 1 / BATCH),
-        )
+        outcomes, weights = (families.sample(d, as_key(key), (BATCH,)), jnp.full(BATCH, 1 / BATCH))
     scores = jax.vmap(partial(score, values))(outcomes)
     # Weighting first keeps the huge scores of far nodes from overflowing.
     roots = jnp.sqrt(weights)[:, None]
@@ -236,17 +214,13 @@ def _moments(
     return mean, jnp.sum(scaled[:, :, None] * scaled[:, None, :], 0)
 
 
-def _check_cells(
-    table: Program, template: dist.Distribution, position: np.ndarray
-) -> None:
+def _check_cells(table: Program, template: dist.Distribution, position: np.ndarray) -> None:
     """An unfamiliar distribution, once taken apart, must still give the same density."""
 
     def agrees(position: jax.Array) -> jax.Array:
         values, mask, observed, terms = table(position)
         rebuilt = jax.vmap(jax.vmap(lambda v, y: cell(template, v).log_prob(y)))
-        return jnp.all(
-            ~mask | jnp.isclose(rebuilt(values, observed), terms, 1e-3, 1e-3)
-        )
+        return jnp.all(~mask | jnp.isclose(rebuilt(values, observed), terms, 1e-3, 1e-3))
 
     position = position.astype(float_dtype())
     if not run(Program.trace(agrees, position), position):

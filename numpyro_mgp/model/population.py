@@ -11,7 +11,7 @@ import numpy as np
 
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model import families
-from numpyro_mgp.model.inputs import Call
+from numpyro_mgp.model.inputs import Call, on_device
 from numpyro_mgp.model.likelihood import check_simulable, rows_first
 from numpyro_mgp.model.rows import data_arrays
 from numpyro_mgp.model.serial import columns
@@ -47,11 +47,11 @@ class Population:
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return _on_device(self._call.args)
+        return on_device(self._call.args)
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return _on_device(dict(self._call.kwargs))
+        return on_device(dict(self._call.kwargs))
 
     @property
     def outcomes(self) -> dict[str, jax.Array]:
@@ -76,10 +76,7 @@ class Population:
 
         def means(key: jax.Array) -> dict[str, jax.Array]:
             sites = self._sites(call, key)
-            return {
-                name: self._by_row(name, _mean(site, key))
-                for name, site in sites.items()
-            }
+            return {name: self._by_row(name, _mean(site, key)) for name, site in sites.items()}
 
         if not self._structure.local_sites:
             return means(self._key)
@@ -115,38 +112,24 @@ class Population:
             return self._finite_members(*self._finite)
         n = len(self.row_weights)
         (name, site), *others = self._sites(self._call, self._key).items()
-        single = (
-            not others and np.prod(site.shape) == n and not self._structure.local_sites
-        )
+        single = not others and np.prod(site.shape) == n and not self._structure.local_sites
         if single and families.has_nodes(site.base):
-            values, shares = families.nodes(
-                site.base, jax.random.uniform(self._key, site.shape)
-            )
+            values, shares = families.nodes(site.base, jax.random.uniform(self._key, site.shape))
             outcomes = {name: jax.vmap(lambda x: self._by_row(name, x))(values)}
             shares = shares.reshape(-1, n)
         else:
-            outcomes = jax.vmap(self._replicate)(
-                jax.random.split(self._key, NUM_REPLICATES)
-            )
+            outcomes = jax.vmap(self._replicate)(jax.random.split(self._key, NUM_REPLICATES))
             shares = jnp.full((NUM_REPLICATES, n), 1 / NUM_REPLICATES)
         outcomes = {name: x.reshape(-1, *x.shape[2:]) for name, x in outcomes.items()}
-        return (
-            outcomes,
-            (shares * self.row_weights).ravel(),
-            jnp.tile(jnp.arange(n), len(shares)),
-        )
+        return (outcomes, (shares * self.row_weights).ravel(), jnp.tile(jnp.arange(n), len(shares)))
 
     def _finite_members(
-        self,
-        counts: jax.Array,
-        rows: jax.Array,
-        simulated: Mapping[str, jax.Array] | None,
+        self, counts: jax.Array, rows: jax.Array, simulated: Mapping[str, jax.Array] | None
     ) -> tuple[dict[str, jax.Array], jax.Array, jax.Array]:
         if simulated is None:
             keys = jax.random.split(self._key, len(rows))
             simulated = jax.lax.map(
-                lambda x: {k: y[x[1]] for k, y in self._replicate(x[0]).items()},
-                (keys, rows),
+                lambda x: {k: y[x[1]] for k, y in self._replicate(x[0]).items()}, (keys, rows)
             )
         outcomes = {}
         for name, site in self._sites(self._call, self._key).items():
@@ -155,22 +138,7 @@ class Population:
             new = simulated[name].reshape(-1, *observed.shape[1:])
             outcomes[name] = jnp.concatenate([observed, new])
         weights = jnp.concatenate([counts, jnp.ones(len(rows))])
-        return (
-            outcomes,
-            weights / weights.sum(),
-            jnp.concatenate([jnp.arange(len(counts)), rows]),
-        )
-
-
-def _on_device(tree: Any) -> Any:
-    def convert(x: Any) -> Any:
-        return (
-            jnp.asarray(x)
-            if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
-            else x
-        )
-
-    return jax.tree.map(convert, tree)
+        return (outcomes, weights / weights.sum(), jnp.concatenate([jnp.arange(len(counts)), rows]))
 
 
 def _simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
@@ -208,13 +176,9 @@ def check_population(structure: Structure, finite: bool) -> None:
                 f"`tail=True`. Name it in `global_sites` to hold it fixed. {_REMEDY}"
             )
     for name in rows.sites:
-        if (
-            not (model.mask(name).size == rows.count or model.mask(name).all())
-            and finite
-        ):
+        if not (model.mask(name).size == rows.count or model.mask(name).all()) and finite:
             raise ModelError(
-                f"Site '{name}' is partly masked, so a finite population has gaps. "
-                "Use `tail=True`."
+                f"Site '{name}' is partly masked, so a finite population has gaps. Use `tail=True`."
             )
         # The trace holds other outcomes at their observed values, so they could not vary.
         inputs = columns(data_arrays(model, name), rows.count)

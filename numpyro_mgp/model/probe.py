@@ -81,8 +81,7 @@ class Probe:
         """The derivatives of the masked terms by the indexed parameters."""
         indices = np.arange(self.model.size)
         columns = [
-            evaluate(self.model.terms, self.position, indices == j)[1][terms]
-            for j in parameters
+            evaluate(self.model.terms, self.position, indices == j)[1][terms] for j in parameters
         ]
         return np.stack(columns, axis=1)
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.probe import NOBODY, Probe, decode, encode
 from numpyro_mgp.model.traced import TracedModel
+from numpyro_mgp.runtime import is_key
 
 DataSites = Sequence[str] | Mapping[str, int] | None
 
@@ -57,9 +58,7 @@ def find_rows(
             f"Choose from {observed}."
         )
     axes: dict[str, int | None] = {}
-    for name in sorted(
-        data_sites or _candidates(model), key=lambda n: len(model.sites[n].shape)
-    ):
+    for name in sorted(data_sites or _candidates(probe), key=lambda n: len(model.sites[n].shape)):
         shape = model.sites[name].shape
         if isinstance(data_sites, Mapping):
             if not -len(shape) <= data_sites[name] < len(shape):
@@ -69,10 +68,7 @@ def find_rows(
                 )
             axes[name] = data_sites[name] % len(shape)
         else:
-            lengths = [
-                length,
-                *sorted((_length(model, *a) for a in axes.items()), reverse=True),
-            ]
+            lengths = [length, *sorted((_length(model, *a) for a in axes.items()), reverse=True)]
             axes[name] = _row_axis(probe, name, hierarchical, lengths)
     if not data_sites:
         axes = _without_priors(probe, axes)
@@ -90,23 +86,24 @@ def _length(model: TracedModel, name: str, axis: int | None) -> int:
 
 def data_arrays(model: TracedModel, name: str) -> list[np.ndarray]:
     """The arrays of data, constant ones aside, that a site's terms are computed from."""
-    data = map(np.asarray, model.terms.select(lambda terms: terms[name]).data)
-    return [
-        array for array in data if array.size > 1 and (array != array.flat[0]).any()
-    ]
+    data = model.terms.select(lambda terms: terms[name]).data
+    arrays = (np.asarray(array) for array in data if array.size > 1 and not is_key(array))
+    return [array for array in arrays if (array != array.flat[0]).any()]
 
 
-def _candidates(model: TracedModel) -> list[str]:
+def _candidates(probe: Probe) -> list[str]:
     """Observed sites that could be data. A penalty reads no data, and is left out."""
-    return [
-        name
-        for name in model.names("observed", "factor")
-        if name in model.outcomes
-        or any(
-            set(x.shape) & set(model.sites[name].shape) - {1}
-            for x in data_arrays(model, name)
-        )
-    ]
+    model = probe.model
+
+    def has_rows(name: str) -> bool:
+        lengths = set(model.sites[name].shape) - {1}
+        if any(lengths & set(array.shape) for array in data_arrays(model, name)):
+            return True
+        # Rows that are all censored at one time have data that never varies.
+        return bool(lengths) and len(np.unique(probe.values[probe.slices[name]])) == 1
+
+    observed = model.names("observed", "factor")
+    return [name for name in observed if name in model.outcomes or has_rows(name)]
 
 
 def _row_axis(
@@ -146,8 +143,7 @@ def _indexed_along(probe: Probe, name: str, axis: int) -> set[str]:
     return {
         latent
         for latent, at in probe.model.latents.items()
-        if len(set(owners[at.index]) - {NOBODY}) > 1
-        and owners[at.index].min() >= NOBODY
+        if len(set(owners[at.index]) - {NOBODY}) > 1 and owners[at.index].min() >= NOBODY
     }
 
 
@@ -173,9 +169,7 @@ def _without_priors(probe: Probe, axes: dict[str, int | None]) -> dict[str, int 
             for latent, at in model.latents.items()
             if np.prod(at.shape) == np.prod(model.sites[name].shape)
         ]
-        return not (
-            same_size and set(same_size) & _indexed_along(probe, name, axes[name] or 0)
-        )
+        return not (same_size and set(same_size) & _indexed_along(probe, name, axes[name] or 0))
 
     return {name: axis for name, axis in axes.items() if is_data(name)}
 
@@ -197,11 +191,7 @@ def _number(probe: Probe, axes: Mapping[str, int | None]) -> Rows:
             sample = 0 if pooled else length
             samples = np.append(samples, np.full(length, sample))
         sites[name] = RowSite(axis, offsets[length], length)
-        index = (
-            0
-            if axis is None
-            else np.indices(model.sites[name].shape, sparse=True)[axis]
-        )
+        index = 0 if axis is None else np.indices(model.sites[name].shape, sparse=True)[axis]
         rows = np.where(model.mask(name), offsets[length] + index, NOBODY)
         of_term[probe.slices[name]] = rows.ravel()
     return Rows(sites, np.unique(samples, return_inverse=True)[1], of_term)

@@ -1,6 +1,5 @@
 """What all samplers of a NumPyro model share: its structure, and the report of draws."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,25 +10,14 @@ import numpy as np
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
-from numpyro_mgp.errors import DataError, ModelError, ReliabilityWarning, check_memory
+from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
 from numpyro_mgp.model.population import Population, check_population
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.model.rows import find_rows
 from numpyro_mgp.model.starvation import starved_site
 from numpyro_mgp.model.structure import Structure, find_structure
-from numpyro_mgp.runtime import (
-    KEY,
-    Seed,
-    as_key,
-    chunk_size,
-    chunks,
-    concatenate,
-    float_dtype,
-    key_data,
-    parallel_map,
-    stack,
-)
-from numpyro_mgp.tracing import Program, run
+from numpyro_mgp.runtime import KEY, Seed, as_key, float_dtype, key_data, stack
+from numpyro_mgp.tracing import Program, map_in_batches
 from numpyro_mgp.units import Design, Units
 
 
@@ -49,16 +37,9 @@ class ModelSampler:
     def structure(self) -> Structure:
         request = self.request
         design = request.design or Design()
-        structure = find_structure(
-            self.probe, design, request.data_sites, request.global_sites
-        )
+        structure = find_structure(self.probe, design, request.data_sites, request.global_sites)
         units = structure.units
-        if (
-            request.design
-            and structure.series
-            and units.kind == "rows"
-            and not units.block_size
-        ):
+        if request.design and structure.series and units.kind == "rows" and not units.block_size:
             raise ModelError(
                 f"{structure.series}, so the rows are a time series and cannot be "
                 "resampled one by one. Pass `block_size=` for one series, or `groups=` "
@@ -86,11 +67,9 @@ class ModelSampler:
             return "multinomial", "every resample informs every parameter"
         if not local:
             return "dirichlet", f"resamples would leave site '{site}' short of data"
-        warnings.warn(
+        warn(
             f"Site '{site}' rests on so few {self.units.kind} that some bags have none of "
-            "them, and draw it from its prior. Pass `strata=` to keep some in every bag.",
-            ReliabilityWarning,
-            stacklevel=2,
+            "them, and draw it from its prior. Pass `strata=` to keep some in every bag."
         )
         return "multinomial", f"sites {local} need whole copies"
 
@@ -100,9 +79,7 @@ class ModelSampler:
         model, request = self.probe.model, self.request
         wanted = request.log_likelihood and request.design is None
         sites = find_rows(self.probe, request.data_sites).sites if wanted else ()
-        return model.program.select(
-            lambda t: (t["values"], {n: t["terms"][n] for n in sites})
-        )
+        return model.program.select(lambda t: (t["values"], {n: t["terms"][n] for n in sites}))
 
     @cached_property
     def functional(self) -> Program | None:
@@ -117,9 +94,7 @@ class ModelSampler:
             for functional in self.request.functionals:
                 result = functional(population)
                 if not isinstance(result, Mapping):
-                    raise DataError(
-                        "`functional` must return a dict of arrays, by name."
-                    )
+                    raise DataError("`functional` must return a dict of arrays, by name.")
                 if taken := set(result) & {*values, *model.sites}:
                     raise DataError(
                         f"`functional` returns {sorted(taken)}, which the model or another "
@@ -145,9 +120,7 @@ class ModelSampler:
             "Ask for fewer draws, or hide large deterministic sites with `handlers.block`.",
         )
         check_memory(
-            8 * max(p.size for p in programs),
-            "The population",
-            "Use `expected` outcomes.",
+            8 * max(p.size for p in programs), "The population", "Use `expected` outcomes."
         )
 
     def report(
@@ -161,21 +134,14 @@ class ModelSampler:
     ) -> Draws:
         model = self.probe.model
         positions = positions.astype(float_dtype())
-        values, terms = self._map(
-            self.outputs, len(positions), lambda i: (positions[i],)
-        )
+        values, terms = map_in_batches(self.outputs, len(positions), lambda i: (positions[i],))
         posterior = {name: values[name] for name in model.sites if name in values}
         if self.functional is not None:
-            posterior |= self._functionals(
-                self.functional, seed, bags, positions, simulated
-            )
+            posterior |= self._functionals(self.functional, seed, bags, positions, simulated)
         return Draws(
             posterior,
             stats,
-            {
-                name: _by_event(x, model.sites[name].event_ndim)
-                for name, x in terms.items()
-            },
+            {name: _by_event(x, model.sites[name].event_ndim) for name, x in terms.items()},
             {name: model.outcomes[name] for name in model.outcomes},
             {name: site.plates for name, site in model.sites.items()},
             attrs,
@@ -197,30 +163,22 @@ class ModelSampler:
             rng, observed = seed[draw].generator(), units.to_rows(counts)
             mass, finite = observed, None
             if simulated is not None:
-                mass = observed + np.bincount(
-                    simulated.rows[draw], minlength=len(observed)
-                )
+                mass = observed + np.bincount(simulated.rows[draw], minlength=len(observed))
             if simulated is not None and not self.request.tail:
-                finite = (
-                    observed.astype(dtype),
-                    *jax.tree.map(lambda x: x[draw], simulated),
-                )
+                finite = (observed.astype(dtype), *jax.tree.map(lambda x: x[draw], simulated))
             elif self.structure.local_sites:  # the urn then holds whole groups
                 mass = units.to_rows(rng.standard_gamma(counts))
             else:  # the limit of a Pólya urn
                 mass = rng.standard_gamma(mass)
-            return (
-                positions[draw],
-                key_data(rng),
-                (mass / mass.sum()).astype(dtype),
-                finite,
-            )
+            return (positions[draw], key_data(rng), (mass / mass.sum()).astype(dtype), finite)
 
         def batch(draws: np.ndarray) -> Any:
             counts = {bag: bags[bag] for bag in set(draws // per_bag)}
             return stack([inputs(draw, counts[draw // per_bag]) for draw in draws])
 
-        values = self._map(program, len(positions), batch, "Functionals")
+        values = map_in_batches(
+            program, len(positions), batch, "Functionals", self.request.progress_bar
+        )
         for name, draws in values.items():
             if not np.isfinite(draws).all():
                 raise ModelError(
@@ -228,20 +186,6 @@ class ModelSampler:
                     "no mean, as a Cauchy has none; use a quantile."
                 )
         return values
-
-    def _map(self, program: Program, total: int, batch: Any, label: str = "") -> Any:
-        size = chunk_size(max(program.size, len(self.probe.values) if label else 0))
-
-        def evaluate(draws: np.ndarray) -> Any:
-            return run(program, *batch(draws), how=_mapped, repeats=total // 8)
-
-        progress_bar = self.request.progress_bar if label else False
-        parts = parallel_map(evaluate, chunks(total, size), label, progress_bar)
-        return jax.tree.map(lambda x: x[:total], concatenate(parts))
-
-
-def _mapped(program: Program, *batches: Any) -> Any:
-    return jax.lax.map(lambda args: program(*args), batches)
 
 
 def _by_event(terms: np.ndarray, event_ndim: int) -> np.ndarray:

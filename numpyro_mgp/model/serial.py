@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.rows import Rows, data_arrays
 from numpyro_mgp.model.traced import without_nan
+from numpyro_mgp.runtime import is_key
 
 _MAX_LAG = 60
 _ROWS_COMPARED = 200
@@ -29,15 +30,9 @@ def find_series(probe: Probe, rows: Rows) -> str | None:
     return None
 
 
-def columns(
-    arrays: list[np.ndarray], length: int, keep: int | None = None
-) -> np.ndarray:
+def columns(arrays: list[np.ndarray], length: int, keep: int | None = None) -> np.ndarray:
     """The first ``keep`` rows of every array that has an axis of this length."""
-    tables = [
-        np.moveaxis(x, x.shape.index(length), 0)[:keep]
-        for x in arrays
-        if length in x.shape
-    ]
+    tables = [np.moveaxis(x, x.shape.index(length), 0)[:keep] for x in arrays if length in x.shape]
     tables = [table.reshape(len(table), -1).astype(float) for table in tables]
     return np.concatenate([np.empty((min(length, keep or length), 0)), *tables], axis=1)
 
@@ -84,12 +79,8 @@ def _outcome_moves_other_rows(probe: Probe, rows: Rows, name: str) -> bool:
     else:
         ops = model.terms.select(lambda terms: terms[name]).graph.ops
         recursive = any(op.primitive.name in _RECURSIONS for op in ops)
-        suspects = (
-            source.select(lambda tables: tables["terms"][name]).data
-            if recursive
-            else ()
-        )
-    for suspect in map(np.asarray, suspects):
+        suspects = source.select(lambda tables: tables["terms"][name]).data if recursive else ()
+    for suspect in (np.asarray(x) for x in suspects if not is_key(x)):
         if suspect.ndim == 0 or not length <= len(suspect) <= length + _MAX_LAG:
             continue
         if rows.sites[name].axis != 0 or suspect.dtype == bool:
@@ -107,15 +98,12 @@ def _outcome_moves_other_rows(probe: Probe, rows: Rows, name: str) -> bool:
             for x in source.data
         ]
         data = [
-            swapped.astype(x.dtype) if c else x
-            for x, c in zip(source.data, copies, strict=True)
+            swapped.astype(x.dtype) if c else x for x, c in zip(source.data, copies, strict=True)
         ]
         program = replace(source, data=tuple(jax.device_put(data))).fold()
         terms = without_nan(program.select(lambda tables: tables["terms"]))
         own = probe.select([name]) & (rows.of_term >= 0)
-        moved = ~np.isclose(
-            evaluate(terms, probe.position)[0], probe.values, 1e-3, 1e-4
-        )
+        moved = ~np.isclose(evaluate(terms, probe.position)[0], probe.values, 1e-3, 1e-4)
         if len(np.unique(rows.of_term[own & moved])) > 2:
             return True
     return False

@@ -1,6 +1,7 @@
 """Run a model under handlers, and read each site as a table of log-density terms."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -77,11 +78,16 @@ def is_latent(msg: Message) -> bool:
     return msg["type"] == "sample" and not msg["is_observed"]
 
 
-def constrain(values: Mapping[str, Any]) -> Callable[[Message], Any]:
-    """A ``latent_fn`` that takes values on the unconstrained scale."""
+def constrain(
+    values: Mapping[str, Any], decentred: Collection[str] = ()
+) -> Callable[[Message], Any]:
+    """A ``latent_fn`` for values on the unconstrained scale, standardised if decentred."""
 
     def latent_fn(msg: Message) -> Any:
         value = values.get(msg["name"])
+        if msg["name"] in decentred:
+            base = read_site(msg | {"value": value}).base
+            return base.loc + base.scale * value
         return None if value is None else dist.biject_to(msg["fn"].support)(value)
 
     return latent_fn
@@ -90,9 +96,7 @@ def constrain(values: Mapping[str, Any]) -> Callable[[Message], Any]:
 def read_site(msg: Message) -> Site:
     fn, value = msg["fn"], msg["value"]
     outer, masks = fn, []
-    while isinstance(
-        fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution
-    ):
+    while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
         if isinstance(fn, dist.MaskedDistribution):
             masks.append((fn._mask, fn.event_dim))
         fn = fn.base_dist
@@ -116,6 +120,13 @@ def read_site(msg: Message) -> Site:
     return Site(streamlined(fn), value, shape, mask, scale, outer.event_dim - fn.event_dim)
 
 
+def standard_log_prob(site: Site, standardised: jax.Array) -> jax.Array:
+    """The terms of a decentred site."""
+    base = copy.copy(site.base)
+    base.loc, base.scale = 0.0, 1.0
+    return base.log_prob(standardised)
+
+
 def log_jacobian(site: Site, unconstrained: jax.Array) -> jax.Array:
     """The change-of-variables term of a latent site, in the shape of its terms."""
     transform = dist.biject_to(site.base.support)
@@ -123,15 +134,13 @@ def log_jacobian(site: Site, unconstrained: jax.Array) -> jax.Array:
     return sum_rightmost(terms, max(jnp.ndim(terms) - len(site.shape), 0))
 
 
-def _term_shape(
-    name: str, given: tuple[int, ...], *others: tuple[int, ...]
-) -> tuple[int, ...]:
+def _term_shape(name: str, given: tuple[int, ...], *others: tuple[int, ...]) -> tuple[int, ...]:
     try:
         shape = np.broadcast_shapes(given, *others)
     except ValueError:
         shape = None
-    # One value may be broadcast, as in `obs=0`; an array that is would count twice.
-    if shape is None or 1 < np.prod(given) < np.prod(shape):
+    # A number may be broadcast, as in `obs=0`; an array that is would count twice.
+    if shape is None or (given and np.prod(given) < np.prod(shape)):
         raise DataError(
             f"Site '{name}' has values of shape {given} but a distribution of shape "
             f"{others[0]}. Give the outcome, the covariates and the plate one length, "

@@ -25,9 +25,7 @@ def read_model(call: Call) -> Probe:
     return probe
 
 
-def find_start(
-    model: TracedModel, rng: np.random.Generator, slack: float = 30
-) -> np.ndarray:
+def find_start(model: TracedModel, rng: np.random.Generator, slack: float = 30) -> np.ndarray:
     """A random position, as dispersed as the units of the data allow.
 
     The search narrows, about zero and about the prior mean, until the log density
@@ -40,13 +38,9 @@ def find_start(
             for centre in (model.prior_mean, 0)
         ]
         terms = (evaluate(model.terms, position) for position in positions)
-        density = np.array(
-            [t.sum(dtype=float) if _finite(t, d) else -np.inf for t, d in terms]
-        )
+        density = np.array([t.sum(dtype=float) if _finite(t, d) else -np.inf for t, d in terms])
         if np.isfinite(best := density.max()):
-            return positions[
-                np.argmax(density >= best - slack * (abs(best) + model.size))
-            ]
+            return positions[np.argmax(density >= best - slack * (abs(best) + model.size))]
     probe = Probe(model, model.prior_mean + 0.1)
     finite = np.isfinite(evaluate(model.terms, probe.position)).all(0)
     name = probe.site_at(int(np.argmin(finite)))
@@ -61,17 +55,16 @@ def _finite(*arrays: np.ndarray) -> bool:
 
 
 def _check_outcomes(model: TracedModel) -> None:
+    observed = model.names("observed", "factor")
+    shapes = {model.sites[name].shape for name in observed}
+    if observed and all(shape and np.prod(shape) < 2 for shape in shapes):
+        raise DataError(
+            f"Sites {observed} have no rows, or only one. Pass at least two rows of data."
+        )
     for name, value in model.outcomes.items():
         mask = model.mask(name)
-        if not mask.size:
-            raise DataError(
-                f"Site '{name}' has no rows. Pass at least two rows of data."
-            )
         event_axes = tuple(range(mask.ndim, value.ndim))
-        finite, supported = (
-            np.isfinite(value).all(event_axes),
-            model.known["supported"][name],
-        )
+        finite, supported = (np.isfinite(value).all(event_axes), model.known["supported"][name])
         if (bad := mask & ~finite).any():
             raise DataError(
                 f"Site '{name}' has NaN or infinite values {_where(bad)}. Remove those "
@@ -99,9 +92,7 @@ def _check_missing_covariates(probe: Probe) -> None:
     differs = evaluate(terms, probe.position)[0] != probe.values
     if differs.any():
         name = probe.site_at(int(np.argmax(differs)))
-        raise _bad_values(model, name) or ModelError(
-            f"Site '{name}' depends on NaN values."
-        )
+        raise _bad_values(model, name) or ModelError(f"Site '{name}' depends on NaN values.")
 
 
 def _bad_values(model: TracedModel, name: str) -> DataError | None:
@@ -110,7 +101,7 @@ def _bad_values(model: TracedModel, name: str) -> DataError | None:
     if all(x.ndim == 0 and not np.isnan(x) or _finite(x) for x in data):  # noqa: RUF021
         return None
     culprits = [
-        f"`{key}` {_where(~np.isfinite(leaf))}"
+        f"`{key}` {_where(~np.isfinite(np.asarray(leaf)))}"
         for key, value in model.call.arguments.items()
         for leaf in jax.tree.leaves(value)
         if isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind == "f"
@@ -136,9 +127,7 @@ def _check_forgotten_outcome(probe: Probe) -> None:
         )
     shapes = {model.sites[name].shape for name in observed} - {()}
     for name in latents:
-        if unset and model.sites[name].shape in shapes | {
-            model.sites[latents[-1]].shape
-        }:
+        if unset and model.sites[name].shape in shapes | {model.sites[latents[-1]].shape}:
             own = model.mask_of([name])
             like_data = name in unset or model.sites[name].shape in shapes
             unused = not (probe.moved_by(own) & ~probe.select([name])).any()
@@ -178,9 +167,7 @@ def spectrum(jacobian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     The Jacobian is rescaled in place, so that units and residuals do not matter.
     """
-    check_memory(
-        16 * jacobian.size, "Checking the model", "Use fewer rows or parameters."
-    )
+    check_memory(16 * jacobian.size, "Checking the model", "Use fewer rows or parameters.")
     for axis in (0, 1, 0):
         norms = np.abs(jacobian).max(axis, keepdims=True)
         jacobian /= np.where(norms > 0, norms, 1)
@@ -190,9 +177,7 @@ def spectrum(jacobian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(values > noise, values, 0), vectors
 
 
-def check_precision(
-    model: TracedModel, position: np.ndarray, slopes: np.ndarray
-) -> None:
+def check_precision(model: TracedModel, position: np.ndarray, slopes: np.ndarray) -> None:
     """Refuse a posterior so narrow that rounding a parameter changes its density."""
     coarse = np.abs(position) * np.finfo(float_dtype()).eps * slopes > 0.25
     if coarse.any():

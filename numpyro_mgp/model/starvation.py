@@ -16,15 +16,10 @@ def starved_site(structure: Structure, bags: Bags) -> str | None:
     """A global latent site that the data inform but some of these bags would not."""
     probe, units = structure.probe, structure.units
     model, is_data = probe.model, structure.rows.of_term >= 0
-    parameters = np.flatnonzero(
-        (structure.parameter_owners < 0) & probe.moving(is_data)
-    )
+    parameters = np.flatnonzero((structure.parameter_owners < 0) & probe.moving(is_data))
     if not len(parameters):
         return None
-    if (
-        len(parameters)
-        >= is_data.sum() * min((bags.size or units.count) / units.count, 1) / 2
-    ):
+    if len(parameters) >= is_data.sum() * min((bags.size or units.count) / units.count, 1) / 2:
         return max(model.latents, key=lambda name: np.prod(model.latents[name].shape))
 
     jacobian = probe.jacobian(parameters, is_data)
@@ -46,5 +41,5 @@ def starved_site(structure: Structure, bags: Bags) -> str | None:
             np.linalg.cholesky(gram - 1e-7 * np.eye(len(gram)))
         except np.linalg.LinAlgError:
             lost = directions @ turn @ np.linalg.eigh(gram)[1][:, 0]
-            return model.latent_at(parameters[np.argmax(np.abs(lost))])
+            return model.latent_at(int(parameters[np.argmax(np.abs(lost))]))
     return None

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_mgp.errors import ModelError
-from numpyro_mgp.model.effects import clusters_of, hierarchical_sites, infer_clusters
+from numpyro_mgp.model.effects import coarsest_clusters, hierarchical_sites, random_effects
 from numpyro_mgp.model.probe import NOBODY, SEVERAL, Probe, decode, encode
 from numpyro_mgp.model.rows import DataSites, Rows, find_rows
 from numpyro_mgp.model.serial import find_series
@@ -30,11 +30,7 @@ class Structure:
     @property
     def random_effects(self) -> list[str]:
         """The hierarchical sites with values for clusters of rows, resampled or not."""
-        return [
-            name
-            for name in self.hierarchical
-            if clusters_of(self.probe, self.rows, name) is not None
-        ]
+        return list(random_effects(self.probe, self.rows, self.hierarchical))
 
     @cached_property
     def local_sites(self) -> list[str]:
@@ -57,14 +53,12 @@ def find_structure(
             f"Choose from {model.names('latent')}."
         )
     design = design.resolve(model.call.arguments)
-    hierarchical = [
-        name for name in hierarchical_sites(probe) if name not in global_sites
-    ]
+    hierarchical = [name for name in hierarchical_sites(probe) if name not in global_sites]
     rows = find_rows(probe, data_sites, hierarchical, design.length)
 
     clusters, source = None, ""
-    if design.groups is None and (found := infer_clusters(probe, rows, hierarchical)):
-        source, clusters = found
+    if design.groups is None and (found := random_effects(probe, rows, hierarchical)):
+        source, clusters = coarsest_clusters(found, rows)
     units = make_units(design, rows.present, rows.samples, clusters, source)
     owners = np.where(rows.of_term >= 0, units.of_row[rows.of_term], NOBODY)
     local = _local_parameters(probe, owners, units, global_sites)

@@ -1,6 +1,7 @@
 """A model and its data, traced once into functions of one flat parameter vector."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -11,13 +12,14 @@ import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_mgp.errors import DataError, ModelError, check_memory
-from numpyro_mgp.model.inputs import Call
+from numpyro_mgp.model.inputs import Call, as_arrays
 from numpyro_mgp.model.sites import (
     Message,
     constrain,
     is_latent,
     log_jacobian,
     read_site,
+    standard_log_prob,
     trace_model,
 )
 from numpyro_mgp.runtime import float_dtype
@@ -37,7 +39,8 @@ class SiteInfo(NamedTuple):
     scaled: bool = False
 
 
-class Latent(NamedTuple):
+@dataclass(frozen=True)
+class Latent:
     """Where a latent site lies in the position, the vector of unconstrained values."""
 
     index: slice
@@ -99,9 +102,14 @@ class TracedModel:
         position = jax.ShapeDtypeStruct((self.size,), float_dtype())
         return without_nan(Program.trace(fn, position, *args).fold())
 
-    def initial_position(
-        self, strategy: Callable[..., Any], rng_key: Any
-    ) -> np.ndarray:
+    def decentred(self, names: Collection[str]) -> "TracedModel":
+        """The same model, with these sites' part of the position in standard units."""
+        position = jax.ShapeDtypeStruct((self.size,), float_dtype())
+        source = Program.trace(partial(_tables, self.call, self.latents, {}, names), position)
+        prior_mean = np.where(self.mask_of(names), 0, self.prior_mean)
+        return replace(self, prior_mean=prior_mean, source=source, program=source.fold())
+
+    def initial_position(self, strategy: Callable[..., Any], rng_key: Any) -> np.ndarray:
         """The position that one of NumPyro's ``init_strategy`` functions gives."""
         values = _unconstrained(trace_model(self.call, strategy, rng_key))
         return np.concatenate([np.ravel(values[name]) for name in self.latents])
@@ -113,21 +121,18 @@ def trace_call(call: Call) -> TracedModel:
     for form in call.forms():
         try:
             return _trace(form)
-        except Exception as error:
-            errors.append(error)
-    error = next(
-        (e for e in errors if isinstance(e, ModelError | DataError)), errors[0]
-    )
+        except Exception as failure:
+            errors.append(failure)
+    error = next((e for e in errors if isinstance(e, ModelError | DataError)), errors[0])
     if isinstance(error, ModelError | DataError):
         raise error
-    arrays = {k: np.shape(v) for k, v in call.arguments.items() if hasattr(v, "shape")}
-    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-    if any(
-        word in cause for word in ("shape", "broadcast", "size of plate", "invalid")
-    ):
+    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    given = as_arrays(call.arguments, lambda frame: frame)
+    shapes = {name: x.shape for name, x in given.items() if hasattr(x, "shape")}
+    if re.search("shapes|broadcast|size of plate|invalid|dtype|bounds", cause):
         raise DataError(
             f"The model cannot run on these data ({cause}). The arrays have shapes "
-            f"{arrays}. Check that they have rows, one length and no missing values."
+            f"{shapes}. Check that they hold numbers, in rows of one length."
         ) from error
     raise ModelError(
         f"The model cannot run on these arguments ({cause}). Pass `run` the key and "
@@ -149,9 +154,7 @@ def without_nan(program: Program) -> Program:
         if not missing.any():
             return array
         first = np.take_along_axis(values, missing.argmin(0)[None], 0)
-        return jax.device_put(
-            np.where(missing, np.where(np.isnan(first), 1, first), values)
-        )
+        return jax.device_put(np.where(missing, np.where(np.isnan(first), 1, first), values))
 
     return replace(program, data=tuple(map(fill, program.data)))
 
@@ -168,7 +171,7 @@ def _trace(call: Call) -> TracedModel:
         latents[name] = Latent(slice(stop, stop := stop + aval.size), aval.shape)
     sites: dict[str, SiteInfo] = {}
     position = jax.ShapeDtypeStruct((stop,), float_dtype())
-    source = Program.trace(partial(_tables, call, latents, sites), position)
+    source = Program.trace(partial(_tables, call, latents, sites, ()), position)
     check_memory(
         source.size * float_dtype().itemsize,
         "One evaluation of the model",
@@ -183,13 +186,14 @@ def _tables(
     call: Call,
     latents: Mapping[str, Latent],
     sites: dict[str, SiteInfo],
+    decentred: Collection[str],
     position: jax.Array,
 ) -> dict[str, dict[str, Any]]:
     """All that one run of the model gives. The static part is written to ``sites``."""
     unconstrained = _unravel(latents, position)
     keys = ("terms", "values", "outcomes", "masks", "supported", "bounds")
     tables: dict[str, dict[str, Any]] = {key: {} for key in keys}
-    for name, msg in trace_model(call, constrain(unconstrained)).items():
+    for name, msg in trace_model(call, constrain(unconstrained, decentred)).items():
         if msg["type"] == "deterministic":
             for label, value in _leaves(name, msg["value"]):
                 tables["values"][label] = jnp.asarray(value)
@@ -203,6 +207,8 @@ def _tables(
         elif is_latent(msg):
             kind = "latent"
             terms += log_jacobian(site, unconstrained[name])
+            if name in decentred:
+                terms = standard_log_prob(site, unconstrained[name])
             if name.endswith("_unobserved") and site.mask is not True:
                 # `obs_mask` leaves unused values here, which would drift for ever.
                 z = unconstrained[name].reshape(*site.shape, -1)
@@ -211,9 +217,7 @@ def _tables(
         else:
             tables["outcomes"][name] = value = jnp.asarray(msg["value"])
             tables["supported"][name] = jnp.asarray(site.base.support(value))
-            tables["bounds"][name] = list(
-                map(jnp.asarray, jax.tree.leaves(site.base.support))
-            )
+            tables["bounds"][name] = list(map(jnp.asarray, jax.tree.leaves(site.base.support)))
         tables["terms"][name], tables["masks"][name] = terms, jnp.asarray(site.mask)
         batch_ndim = len(site.shape) - site.event_ndim
         sites[name] = SiteInfo(
@@ -231,8 +235,7 @@ def _tables(
 
 def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
     return [
-        (name + jax.tree_util.keystr(path), leaf)
-        for path, leaf in jax.tree.leaves_with_path(value)
+        (name + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(value)
     ]
 
 
@@ -247,9 +250,7 @@ def _plates(msg: Message, batch_ndim: int) -> dict[int, str]:
     }
 
 
-def _unravel(
-    latents: Mapping[str, Latent], position: jax.Array
-) -> dict[str, jax.Array]:
+def _unravel(latents: Mapping[str, Latent], position: jax.Array) -> dict[str, jax.Array]:
     return {name: position[at.index].reshape(at.shape) for name, at in latents.items()}
 
 

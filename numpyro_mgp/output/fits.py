@@ -17,18 +17,10 @@ def by_method(fits: Any) -> dict[str, xr.Dataset]:
     """The posteriors of a dict of fits, a list of them or a single one."""
     if isinstance(fits, dict):
         return {name: posterior_of(fit) for name, fit in fits.items()}
-    posteriors = [
-        posterior_of(fit)
-        for fit in (fits if isinstance(fits, list | tuple) else [fits])
-    ]
-    named = {
-        posterior.attrs.get("method", "posterior"): posterior
-        for posterior in posteriors
-    }
+    posteriors = [posterior_of(fit) for fit in (fits if isinstance(fits, list | tuple) else [fits])]
+    named = {posterior.attrs.get("method", "posterior"): posterior for posterior in posteriors}
     if len(named) < len(posteriors):
-        raise DataError(
-            "Two of the fits come from one method. Pass a dict that names them."
-        )
+        raise DataError("Two of the fits come from one method. Pass a dict that names them.")
     return named
 
 
@@ -45,17 +37,13 @@ def scalar_draws(
     missing = set(names or ())
     for method, posterior in posteriors.items():
         chosen = {
-            dim: np.atleast_1d(x)
-            for dim, x in (coords or {}).items()
-            if dim in posterior.dims
+            dim: np.atleast_1d(x) for dim, x in (coords or {}).items() if dim in posterior.dims
         }
         try:
             posterior = posterior.sel(chosen)
         except KeyError as error:
-            raise DataError(
-                f"`coords` has a label that fit '{method}' lacks: {error}"
-            ) from error
-        found = {}
+            raise DataError(f"`coords` has a label that fit '{method}' lacks: {error}") from error
+        found: dict[str, np.ndarray] = {}
         for name in names or map(str, posterior.data_vars):
             variable = name if name in posterior.data_vars else name.partition("[")[0]
             if variable in posterior.data_vars:
@@ -67,9 +55,7 @@ def scalar_draws(
             result[method] = found
     if missing or not result:
         known = sorted({str(name) for p in posteriors.values() for name in p.data_vars})
-        raise DataError(
-            f"No fit has {sorted(missing)}. Choose `var_names` from {known}."
-        )
+        raise DataError(f"No fit has {sorted(missing)}. Choose `var_names` from {known}.")
     return result
 
 

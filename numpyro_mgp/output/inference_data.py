@@ -23,35 +23,29 @@ def to_inference_data(
 ) -> Any:
     """An ``xarray.DataTree`` under ArviZ 1.x, and ``arviz.InferenceData`` before it."""
     labels = {_safe(dim): np.asarray(values) for dim, values in (coords or {}).items()}
-    named = {
-        _safe(k): [v] if isinstance(v, str) else v for k, v in (dims or {}).items()
-    }
+    named = {_safe(k): [v] if isinstance(v, str) else v for k, v in (dims or {}).items()}
     taken = {*map(_safe, [*draws.posterior, *draws.observed_data]), *_SAMPLE_DIMS}
 
     def dataset(arrays: Mapping[str, np.ndarray], sampled: bool) -> xr.Dataset:
-        variables, sizes = {}, {}
+        variables = {}
+        sizes: dict[str, int] = {}
         for name, array in arrays.items():
             shape = array.shape[1:] if sampled else array.shape
             given, plates = named.get(_safe(name), ()), draws.plates.get(name, {})
             own = _dims(_safe(name), len(shape), given, plates, taken)
             for dim, size in zip(own, shape, strict=True):
-                expected = sizes.setdefault(
-                    dim, len(labels[dim]) if dim in labels else size
-                )
+                expected = sizes.setdefault(dim, len(labels[dim]) if dim in labels else size)
                 if size != expected:
                     raise DataError(
                         f"Dimension '{dim}' has length {expected} in `coords` or another "
                         f"variable, but {size} in '{name}'. Correct `coords` or `dims`."
                     )
             if sampled:
-                array, own = (
-                    array.reshape(num_chains, -1, *shape),
-                    [*_SAMPLE_DIMS, *own],
-                )
+                array, own = (array.reshape(num_chains, -1, *shape), [*_SAMPLE_DIMS, *own])
             variables[_safe(name)] = own, array
         result = xr.Dataset(variables, attrs=library)
         return result.assign_coords(
-            {d: labels.get(d, np.arange(n)) for d, n in result.sizes.items()}
+            {d: labels.get(str(d), np.arange(n)) for d, n in result.sizes.items()}
         )
 
     library = {
@@ -81,11 +75,7 @@ def _safe(name: str) -> str:
 
 
 def _dims(
-    name: str,
-    ndim: int,
-    given: Sequence[str],
-    plates: Mapping[int, str],
-    taken: set[str],
+    name: str, ndim: int, given: Sequence[str], plates: Mapping[int, str], taken: set[str]
 ) -> list[str]:
     """The user's names for the first axes, then those of plates, then ArviZ's defaults."""
     dims = [_safe(dim) for dim in given[:ndim]]

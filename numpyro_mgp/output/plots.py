@@ -49,9 +49,7 @@ def plot_intervals(
                 for level, width in ((prob, 1.5), (0.5, 4)):
                     ends = np.quantile(found[label], [(1 - level) / 2, (1 + level) / 2])
                     ax.hlines(height, *ends, color=_colour(height), linewidth=width)
-                ax.plot(
-                    found[label].mean(), height, "o", color=_colour(height), mfc="white"
-                )
+                ax.plot(found[label].mean(), height, "o", color=_colour(height), mfc="white")
         ax.set_title(_text(label), fontsize="medium")
         ax.set_yticks(range(len(draws)), map(_text, draws))
         ax.set_ylim(len(draws) - 0.4, -0.6)
@@ -95,12 +93,7 @@ def plot_regions(
         x, y, density = density_grid(points, method)
         heights = [region_height(density, level) for level in levels]
         ax.contour(
-            x,
-            y,
-            density,
-            heights,
-            colors=colour,
-            linewidths=np.linspace(1.8, 1, len(levels)),
+            x, y, density, heights, colors=colour, linewidths=np.linspace(1.8, 1, len(levels))
         )
         ax.contourf(x, y, density, [heights[0], np.inf], colors=colour, alpha=0.08)
         top.plot(x, gaussian_kde(points[0])(x), color=colour)
@@ -110,13 +103,7 @@ def plot_regions(
     right.set_axis_off()
     ax.set(xlabel=_text(labels[0]), ylabel=_text(labels[1]))
     title = " and ".join(f"{100 * level:g}%" for level in reversed(levels))
-    ax.legend(
-        handles,
-        map(_text, draws),
-        title=f"{title} regions",
-        frameon=False,
-        loc="upper left",
-    )
+    ax.legend(handles, map(_text, draws), title=f"{title} regions", frameon=False, loc="upper left")
     return ax
 
 
@@ -133,9 +120,7 @@ def density_grid(points: np.ndarray, name: str = "") -> tuple[np.ndarray, ...]:
             "Choose two parameters that do not determine each other."
         ) from error
     low, high = np.quantile(points, [0.001, 0.999], axis=1)
-    x, y = np.linspace(
-        low - 0.15 * (high - low), high + 0.15 * (high - low), 100, axis=1
-    )
+    x, y = np.linspace(low - 0.15 * (high - low), high + 0.15 * (high - low), 100, axis=1)
     return x, y, kde(np.reshape(np.meshgrid(x, y), (2, -1))).reshape(len(y), len(x))
 
 

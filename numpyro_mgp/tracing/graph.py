@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from numpyro_mgp.runtime import is_key
+
 
 class Op(NamedTuple):
     """One JAX equation, reading and writing numbered variables."""
@@ -43,9 +45,7 @@ class Graph:
 
         def name(variables: Iterable[int]) -> Hashable:
             return tuple(
-                repr(self.literals[v])
-                if v in self.literals
-                else order.setdefault(v, len(order))
+                repr(self.literals[v]) if v in self.literals else order.setdefault(v, len(order))
                 for v in variables
             )
 
@@ -65,9 +65,7 @@ class Graph:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and (
-            self._key is other._key or self._key == other._key
-        )
+        return isinstance(other, Graph) and (self._key is other._key or self._key == other._key)
 
     def environment(self, data: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Any]:
         given = zip(self.data + self.inputs, (*data, *inputs), strict=True)
@@ -130,8 +128,7 @@ def from_jaxpr(closed: Any) -> tuple[Graph, list[Any]]:
 
         def read(atoms: Sequence[Any]) -> tuple[int, ...]:
             return tuple(
-                constant(a.val, a.aval) if isinstance(a, core.Literal) else env[a]
-                for a in atoms
+                constant(a.val, a.aval) if isinstance(a, core.Literal) else env[a] for a in atoms
             )
 
         for eqn in jaxpr.eqns:
@@ -176,6 +173,7 @@ def _describe(value: Any) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(_describe(item) for item in value)
     if isinstance(value, np.ndarray | jax.Array):
+        value = jax.random.key_data(value) if is_key(value) else value
         return value.shape, np.asarray(value).tobytes()
     if hasattr(value, "call_wrapped"):  # a derivative rule, wrapped anew by each trace
         return value.debug_info.func_src_info

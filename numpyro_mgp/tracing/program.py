@@ -12,11 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_mgp.runtime import call_compiled
 from numpyro_mgp.tracing.graph import Graph, from_jaxpr
+from numpyro_mgp.tracing.running import run
 
-# Below this many values, optimising a one-off program costs more than it saves.
-_SMALL = 100_000
 _EXPANDING = ("broadcast_in_dim", "iota")
 
 
@@ -42,9 +40,7 @@ class Program:
     def shapes(self) -> Any:
         """The outputs' shapes and dtypes."""
         avals = (self.graph.avals[v] for v in self.graph.outputs)
-        return self.out_tree.unflatten(
-            jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals
-        )
+        return self.out_tree.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
 
     @property
     def size(self) -> int:
@@ -55,19 +51,14 @@ class Program:
     @property
     def constants(self) -> Any:
         """The outputs of a folded program, with None for those that use its inputs."""
-        known = {
-            **self.graph.literals,
-            **dict(zip(self.graph.data, self.data, strict=True)),
-        }
+        known = {**self.graph.literals, **dict(zip(self.graph.data, self.data, strict=True))}
         return self.out_tree.unflatten(
             np.asarray(known[v]) if v in known else None for v in self.graph.outputs
         )
 
     def select(self, pick: Callable[[Any], Any]) -> "Program":
         """The program for a rearranged part of the outputs, without the unused code."""
-        outputs, tree = jax.tree.flatten(
-            pick(self.out_tree.unflatten(self.graph.outputs))
-        )
+        outputs, tree = jax.tree.flatten(pick(self.out_tree.unflatten(self.graph.outputs)))
         values = dict(zip(self.graph.data, self.data, strict=True))
         return _pruned(replace(self.graph, outputs=tuple(outputs)), values, tree)
 
@@ -97,9 +88,7 @@ class Program:
             values.update(zip(missing, computed, strict=True))
         avals = {**graph.avals, **{new: graph.avals[old] for old, new in alias.items()}}
         data = jax.device_put({v: values[source] for v, source in sources.items()})
-        return _pruned(
-            replace(rest, data=tuple(sources), avals=avals), data, self.out_tree
-        )
+        return _pruned(replace(rest, data=tuple(sources), avals=avals), data, self.out_tree)
 
 
 def _pruned(graph: Graph, values: dict[int, Any], out_tree: Any) -> Program:
@@ -110,27 +99,3 @@ def _pruned(graph: Graph, values: dict[int, Any], out_tree: Any) -> Program:
     data = tuple(dict.fromkeys(v for v in reads if v in available))
     pruned = replace(graph, ops=ops, data=data)
     return Program(tuple(values[v] for v in data), pruned, out_tree)
-
-
-def _call(program: Program, *args: Any, how: Callable[..., Any] | None) -> Any:
-    return program(*args) if how is None else how(program, *args)
-
-
-_optimised = jax.jit(_call, static_argnames="how")
-_unoptimised = jax.jit(
-    _call, static_argnames="how", compiler_options={"xla_backend_optimization_level": 0}
-)
-
-
-def run(
-    program: Program,
-    *args: Any,
-    how: Callable[..., Any] | None = None,
-    repeats: int = 1,
-) -> Any:
-    """Compile and call ``program(*args)``, or ``how(program, *args)``.
-
-    ``repeats`` says roughly how many evaluations the compiled code will serve.
-    """
-    small = program.size * repeats < _SMALL
-    return call_compiled(_unoptimised if small else _optimised, program, *args, how=how)

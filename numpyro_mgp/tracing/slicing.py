@@ -36,10 +36,7 @@ def take_row(program: Program, row: jax.Array, *args: Any) -> Any:
 
 
 def _evaluate(
-    graph: Graph,
-    env: dict[tuple[int, Axis], Any],
-    wanted: list[tuple[int, int]],
-    row: jax.Array,
+    graph: Graph, env: dict[tuple[int, Axis], Any], wanted: list[tuple[int, int]], row: jax.Array
 ) -> list[Any]:
     demand: dict[int, set[Axis]] = defaultdict(set)
     for variable, cut in wanted:
@@ -86,10 +83,7 @@ def _is_elementwise(op: Op) -> bool:
     inner, data = from_jaxpr(op.params["call_jaxpr"])
     return all(x.ndim == 0 for x in data) and all(
         _is_elementwise(step)
-        or (
-            step.primitive.name == "broadcast_in_dim"
-            and not step.params["broadcast_dimensions"]
-        )
+        or (step.primitive.name == "broadcast_in_dim" and not step.params["broadcast_dimensions"])
         for step in inner.ops
     )
 
@@ -134,8 +128,7 @@ def _push(graph: Graph, op: Op, axis: Any) -> tuple[list[Axis], dict[str, Any]] 
     if name == "dot_general":
         contracted, batch = params["dimension_numbers"]
         left, right = (
-            kept(len(s), (*c, *b))
-            for s, c, b in zip(shapes, contracted, batch, strict=True)
+            kept(len(s), (*c, *b)) for s, c, b in zip(shapes, contracted, batch, strict=True)
         )
         origins: list[list[Axis]] = [list(pair) for pair in zip(*batch, strict=True)]
         origins += [[d, None] for d in left] + [[None, d] for d in right]

@@ -3,7 +3,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, assert_moments, assert_same_law, batches, draws
+from helpers import KEY, assert_moments, assert_same_law, batches, draws, regression
 from scipy import optimize, special, stats
 
 import numpyro_mgp as mgp
@@ -32,6 +32,7 @@ def test_a_conjugate_model_gives_the_conjugate_posterior():
     assert_moments(beta.sum(-1, keepdims=True), mean.sum(), covariance.sum())
 
     precision = 10 + 1 / 4  # and its bagged version, for a mean
+
     def location(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 2)), 1), obs=y)
 
@@ -72,10 +73,16 @@ def mixture(t, x):
 
 
 def mixture_log_pdf(t, x, y):
-    return np.logaddexp(np.log(0.4) + stats.norm.logpdf(y, t[0]), np.log(0.6) + stats.norm.logpdf(y, t[1] + x))
+    return np.logaddexp(
+        np.log(0.4) + stats.norm.logpdf(y, t[0]), np.log(0.6) + stats.norm.logpdf(y, t[1] + x)
+    )
 
 
-REAL, POSITIVE, COUNTS = np.linspace(-60, 60, 60_001), np.arange(0.0005, 60, 0.001), np.arange(600.0)
+REAL, POSITIVE, COUNTS = (
+    np.linspace(-60, 60, 60_001),
+    np.arange(0.0005, 60, 0.001),
+    np.arange(600.0),
+)
 # A NumPyro likelihood, SciPy's version of it, a grid for outcomes, and data.
 FAMILIES = {
     "Student-t": (
@@ -92,7 +99,9 @@ FAMILIES = {
     ),
     "Gamma, non-linear mean": (
         lambda t, x: dist.Gamma(jnp.exp(t[2]), jnp.exp(t[2] - t[0]) * (1 + jnp.exp(t[1] * x))),
-        lambda t, x, y: stats.gamma.logpdf(y, np.exp(t[2]), scale=np.exp(t[0] - t[2]) / (1 + np.exp(t[1] * x))),
+        lambda t, x, y: stats.gamma.logpdf(
+            y, np.exp(t[2]), scale=np.exp(t[0] - t[2]) / (1 + np.exp(t[1] * x))
+        ),
         POSITIVE,
         RNG.gamma(3, 0.3, 25),
     ),
@@ -104,7 +113,9 @@ FAMILIES = {
     ),
     "categorical": (
         lambda t, x: dist.Categorical(logits=jnp.stack([0 * x, t[0] + t[1] * x, t[2] * x], -1)),
-        lambda t, x, y: np.choose(y.astype(int), special.log_softmax([0 * x, t[0] + t[1] * x, t[2] * x], 0)),
+        lambda t, x, y: np.choose(
+            y.astype(int), special.log_softmax([0 * x, t[0] + t[1] * x, t[2] * x], 0)
+        ),
         np.arange(3.0),
         RNG.integers(3, size=25),
     ),
@@ -133,7 +144,10 @@ def test_starts_at_the_mode_with_the_expected_information(family):
         mode = optimize.minimize(loss, mode, method="Nelder-Mead", tol=1e-9).x
     precision = np.eye(3) / 2.25
     for x in X:
-        scores = [(log_pdf(mode + h, x, grid) - log_pdf(mode - h, x, grid)) / 2e-6 for h in 1e-6 * np.eye(3)]
+        scores = [
+            (log_pdf(mode + h, x, grid) - log_pdf(mode - h, x, grid)) / 2e-6
+            for h in 1e-6 * np.eye(3)
+        ]
         precision += (scores * special.softmax(log_pdf(mode, x, grid))) @ np.transpose(scores)
     variance = np.diag(np.linalg.inv(precision))
 
@@ -162,8 +176,21 @@ def collapsing(y):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [(uniform, "support of site 'y'"), (separated, "no finite mode"), (collapsing, "no finite mode")],
+    [
+        (uniform, "support of site 'y'"),
+        (separated, "no finite mode"),
+        (collapsing, "no finite mode"),
+    ],
 )
+@pytest.mark.filterwarnings("ignore:.*joint mode is atypical")
 def test_irregular_models_are_refused(model, cause):
     with pytest.raises(mgp.ModelError, match=cause):
         run(model, np.linspace(0.1, 1, 25))
+
+
+def test_a_joint_mode_that_misleads_is_not_a_default():
+    X, y = RNG.normal(size=(30, 20)), RNG.normal(size=30)
+    with pytest.raises(mgp.ModelError, match="21 parameters for 30 outcomes"):
+        mgp.MGP(Parametric(regression, strict=True)).run(KEY, X, y)
+    attrs = mgp.compare(regression, num_bags=8).run(KEY, X, y)["bMGP"].posterior.attrs
+    assert (attrs["engine"], attrs["weights"]) == ("PosteriorPredictive", "dirichlet")

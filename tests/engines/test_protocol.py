@@ -35,7 +35,9 @@ class RunningMean(Engine):
 class WithTail(RunningMean):
     def tail(self, rng_key, state):
         mean, count = state
-        return mean + self.sd * jnp.sqrt(polygamma(1, count + 1)) * jax.random.normal(rng_key), count
+        return mean + self.sd * jnp.sqrt(polygamma(1, count + 1)) * jax.random.normal(
+            rng_key
+        ), count
 
 
 class Copies(RunningMean):

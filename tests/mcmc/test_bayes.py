@@ -92,7 +92,9 @@ def test_other_kernels_are_refused():
 @given(st.integers(1, 8), st.integers(0, 100))
 def test_metric_recovers_a_gaussian_from_draws_that_do_not_follow_it(size, seed):
     rng = np.random.default_rng(seed)
-    root = (np.eye(size) + 0.2 * rng.normal(size=(size, size))) * 10.0 ** rng.uniform(-3, 3, (size, 1))
+    root = (np.eye(size) + 0.2 * rng.normal(size=(size, size))) * 10.0 ** rng.uniform(
+        -3, 3, (size, 1)
+    )
     z = rng.uniform(-1, 3, (2000, size))
     start = Metric.diagonal(np.zeros(size), np.ones(size))
     metric = estimate_metric(z @ root.T, -z @ np.linalg.inv(root), start)

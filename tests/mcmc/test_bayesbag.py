@@ -1,11 +1,13 @@
 """The fast BayesBag against brute-force refits, where sharing adaptation is hardest."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, assert_same_law, batches, by_rows, refit, regression
+from helpers import KEY, assert_moments, assert_same_law, batches, by_rows, refit, regression
 from numpyro.infer import NUTS
 
 import numpyro_mgp as mgp
@@ -83,3 +85,19 @@ def test_a_short_burn_in_is_caught_and_lengthened(burn_in):
     assert attrs["burn_in"] >= 15
     patient = mgp.bag(mgp.Bayes(model, burn_in=200)).run(KEY, *data)
     assert_same_law(batches(fit, "b"), batches(patient, "b"))
+
+
+def test_mixture_labels_do_not_switch_between_bags():
+    def model(y):
+        means = numpyro.sample("means", dist.Normal(0, 5).expand([2]))
+        components = dist.Normal(means, 1).log_prob(y[:, None])
+        numpyro.factor("y", jnp.logaddexp(components[:, 0], components[:, 1]))
+
+    rng = np.random.default_rng(0)
+    y = rng.normal(np.repeat([-4, 4], 50))
+    with warnings.catch_warnings():  # whether the starts find both labellings is random
+        warnings.simplefilter("ignore", mgp.ReliabilityWarning)
+        means = batches(mgp.bag(NUTS(model)).run(KEY, y), "means")
+    order = np.argsort(means.mean((0, 1)))
+    halves = y.reshape(2, 50)
+    assert_moments(means[..., order], halves.mean(1), (1 + halves.var(1)) / 50, slack=0.03)

@@ -79,7 +79,9 @@ def test_arviz_statistics(fits):
         assert az.ess(fit)["beta"].min() > 300
     beta, sigma = draws(fits["MGP"], "beta"), draws(fits["MGP"], "sigma")
     expected = stats.norm.logpdf(Y, beta @ X.T, sigma[:, None])
-    np.testing.assert_allclose(fits["MGP"].log_likelihood["y"].values.reshape(2000, -1), expected, 1e-4)
+    np.testing.assert_allclose(
+        fits["MGP"].log_likelihood["y"].values.reshape(2000, -1), expected, 1e-4
+    )
     table = az.compare({name: fits[name] for name in ("Bayes", "MGP")})
     assert table["elpd_diff"].abs().max() < 2
     loo = az.loo(fits["Bayes"])
@@ -161,7 +163,10 @@ def test_the_same_key_gives_the_same_draws_and_new_data_compiles_nothing(compila
     other = mgp.compare(regression, num_bags=12).run(new_key, X, y=Y + 10)
     assert not compilations
     for name, fit in other.items():
-        assert abs(draws(fit, "beta")[:, 0].mean() - draws(first[name], "beta")[:, 0].mean() - 10) < 0.3
+        assert (
+            abs(draws(fit, "beta")[:, 0].mean() - draws(first[name], "beta")[:, 0].mean() - 10)
+            < 0.3
+        )
 
 
 def test_data_in_a_closure_is_never_stale():

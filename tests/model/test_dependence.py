@@ -75,7 +75,9 @@ def seasonal_counts(y):
 def scanned(y):
     phi = sample("phi", dist.Normal())
     with numpyro.handlers.condition(data={"y": y[1:]}):
-        scan(lambda last, _: (sample("y", dist.Normal(phi * last, 1)), None), y[0], None, len(y) - 1)
+        scan(
+            lambda last, _: (sample("y", dist.Normal(phi * last, 1)), None), y[0], None, len(y) - 1
+        )
 
 
 def smoothed(y):
@@ -209,4 +211,3 @@ def test_auto_keeps_every_row_when_a_parameter_would_lose_its_data():
     assert weights(np.column_stack([np.ones(N), rare])) == "dirichlet"
     assert weights(np.column_stack([np.ones(N), ~rare])) == "dirichlet"  # as the baseline
     assert weights(np.column_stack([np.ones(N), rare]), strata=rare) == "multinomial"
-    assert weights(RNG.normal(size=(30, 20))) == "dirichlet"

@@ -55,6 +55,7 @@ def test_student_t_information(df):
         return (up - down) / 2e-3
 
     for (a, b), value in families.INFORMATION[dist.StudentT](dist.StudentT(df, 0, 2)).items():
+
         def integrand(y, a=a, b=b):
             return score(a, y) * score(b, y) * stats.t.pdf(y, df, 0, 2)
 

@@ -9,6 +9,7 @@ from helpers import KEY, assert_moments, assert_same_law, batches, by_rows, draw
 from numpyro import sample
 from numpyro.infer import NUTS
 from numpyro.infer.reparam import LocScaleReparam
+from scipy import special
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import Parametric, PosteriorPredictive
@@ -25,7 +26,7 @@ def hyperparameters():
 
 
 def outcome(mean, x, y):
-    slope, sigma = sample("slope", dist.Normal(0, 5)), sample("sigma", dist.HalfNormal(2))
+    slope, sigma = (sample("slope", dist.Normal(0, 5)), sample("sigma", dist.HalfNormal(2)))
     sample("y", dist.Normal(mean + slope * x, sigma), obs=y)
 
 
@@ -168,7 +169,9 @@ def test_the_population_is_one_of_new_groups():
 
 def crossed(group, x, y):
     fn = dist.Normal(*hyperparameters())
-    outcome(sample("u", fn.expand([G]))[group] + sample("v", fn.expand([M]))[np.arange(G * M) % M], x, y)
+    outcome(
+        sample("u", fn.expand([G]))[group] + sample("v", fn.expand([M]))[np.arange(G * M) % M], x, y
+    )
 
 
 def test_refusals_name_a_remedy_that_works():
@@ -199,3 +202,31 @@ def test_imputed_covariates_are_local_to_their_rows():
     means = counts @ (weight * value) / precision
     fit = mgp.bag(NUTS(model)).run(KEY, x, y)
     assert_moments(batches(fit, "centre"), means.mean(), means.var() + np.mean(1 / precision))
+
+
+def test_a_centred_funnel_is_exact():
+    """The eight schools (Rubin 1981), against quadrature with the effects summed out."""
+    se, y = np.array([15, 10, 16, 11, 9, 11, 10, 18]), np.array([28, 8, -3, 7, -1, 1, 18, 12])
+
+    def model(se, y):
+        fn = dist.Normal(sample("mu", dist.Normal(0, 5)), sample("tau", dist.HalfNormal(5)))
+        with numpyro.plate("schools", 8):
+            sample("y", dist.Normal(sample("theta", fn), se), obs=y)
+
+    tau = np.linspace(0.005, 30, 3000)
+    variance = se[:, None] ** 2 + tau**2
+
+    def exact(counts):
+        precision, total = 1 / 25 + counts @ (1 / variance), counts @ (y[:, None] / variance)
+        log_mass = total**2 / precision - np.log(precision) - tau**2 / 25
+        log_mass -= counts @ (np.log(variance) + y[:, None] ** 2 / variance)
+        mass = special.softmax(log_mass / 2, axis=-1).mean(0)
+        return mass @ np.log(tau), mass @ np.log(tau) ** 2 - (mass @ np.log(tau)) ** 2
+
+    fits = mgp.compare(model).run(KEY, se, y)
+    resamples = np.random.default_rng(0).multinomial(8, np.ones(8) / 8, 4000)
+    for method, counts in [("Bayes", np.ones((1, 8))), ("BayesBag", resamples)]:
+        assert fits[method].posterior.attrs["decentred"] == "theta"
+        assert_moments(np.log(batches(fits[method], "tau")), *exact(counts))
+        shift = (draws(fits[method], "theta") - draws(fits[method], "mu")[:, None]).std()
+        assert 3 < shift < 6  # about the root mean square of tau, so not standardised

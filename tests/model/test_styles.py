@@ -54,7 +54,10 @@ def test_weights_equal_duplicated_rows(name):
 
 def sandwich(model, args, fit, names):
     """The Laplace and sandwich covariances of two scalar sites, from NumPyro's own terms."""
-    centre = {k: fit.posterior[k].mean(("chain", "draw")).values for k in fit.posterior.data_vars}
+    centre = {
+        k: jnp.asarray(fit.posterior[k].mean(("chain", "draw")).values)
+        for k in fit.posterior.data_vars
+    }
     flat, unravel = jax.flatten_util.ravel_pytree(
         jax.jit(lambda: numpyro.infer.util.unconstrain_fn(model, args, {}, centre))()
     )
@@ -93,7 +96,7 @@ def test_preprocessing_and_masked_nan_inside_the_model():
         standard = (x - jnp.nanmean(x)) / jnp.nanstd(x)
         zoo.masked(standard, y)
 
-    x, y = np.where(zoo.SEEN, 50 + 10 * zoo.X, np.nan), np.where(zoo.SEEN, zoo.Y, np.nan)
+    x, y = (np.where(zoo.SEEN, 50 + 10 * zoo.X, np.nan), np.where(zoo.SEEN, zoo.Y, np.nan))
     fits = mgp.compare(model).run(KEY, x, y)
     x, y = x[zoo.SEEN], y[zoo.SEEN]
     beta, classical, robust = least_squares(np.column_stack([x**0, (x - x.mean()) / x.std()]), y)

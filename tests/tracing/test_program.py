@@ -17,7 +17,9 @@ def test_programs_are_equal_when_only_their_data_differ():
     assert trace(X).graph == trace(X + 1).graph
     assert trace(X).graph != trace(X, 3).graph
     assert trace(X).graph != trace(X[1:]).graph
-    np.testing.assert_allclose(trace(2 * X)(THETA), np.logaddexp(0, 2 * X @ THETA) ** 2 / (2 * X).std(), 1e-5)
+    np.testing.assert_allclose(
+        trace(2 * X)(THETA), np.logaddexp(0, 2 * X @ THETA) ** 2 / (2 * X).std(), 1e-5
+    )
 
 
 def test_data_inside_a_loop_or_a_custom_derivative_is_never_stale():

@@ -1,0 +1,53 @@
+"""Compile a program and run it, once or over many draws."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from numpyro_mgp.runtime import call_compiled, chunk_size, chunks, concatenate, parallel_map
+
+if TYPE_CHECKING:
+    from numpyro_mgp.tracing.program import Program
+
+# Below this many values, optimising a program costs more than it saves.
+_SMALL = 100_000
+
+
+def _call(program: "Program", *args: Any, how: Callable[..., Any] | None) -> Any:
+    return program(*args) if how is None else how(program, *args)
+
+
+_optimised = jax.jit(_call, static_argnames="how")
+_unoptimised = jax.jit(
+    _call, static_argnames="how", compiler_options={"xla_backend_optimization_level": 0}
+)
+
+
+def run(
+    program: "Program", *args: Any, how: Callable[..., Any] | None = None, hot: bool = False
+) -> Any:
+    """Call ``program(*args)``, or ``how(program, *args)``. ``hot`` code is run very often."""
+    compiled = _optimised if hot or program.size > _SMALL else _unoptimised
+    return call_compiled(compiled, program, *args, how=how)
+
+
+def _mapped(program: "Program", *batches: Any) -> Any:
+    return jax.lax.map(lambda args: program(*args), batches)
+
+
+def map_in_batches(
+    program: "Program",
+    total: int,
+    inputs: Callable[[Any], Any],
+    label: str = "",
+    progress_bar: bool | None = False,
+) -> Any:
+    """Run a program ``total`` times. ``inputs(indices)`` stacks the arguments of some."""
+    width = max(program.size, *(program.graph.avals[v].size for v in program.graph.inputs))
+
+    def batch(indices: Any) -> Any:
+        return run(program, *inputs(indices), how=_mapped, hot=program.size > 500)
+
+    parts = parallel_map(batch, chunks(total, chunk_size(width)), label, progress_bar)
+    return jax.tree.map(lambda x: x[:total], concatenate(parts))

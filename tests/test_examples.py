@@ -1,0 +1,91 @@
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from helpers import KEY, assert_moments, batches, draws, least_squares, regression, regression_data
+
+import numpyro_mgp as mgp
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def trial():
+    example = runpy.run_path(str(ROOT / "examples" / "actg175.py"))
+    return example, example["analyse"](KEY)
+
+
+# Arms 2 and 3 in Wang, Fong and Frazier (2026), to three decimals: centres, then SDs.
+STUDENT = [0.216, 0.246], np.array([0.043, 0.042])
+PAPER = {"GPE": ([0.252, 0.294], np.array([0.048, 0.047])), "TPE": STUDENT, "BTPE": STUDENT}
+
+
+@pytest.mark.parametrize("engine", PAPER)
+def test_actg175_matches_the_paper(trial, engine):
+    _, fits = trial
+    centre, sd = PAPER[engine]
+    plain, bagged = (batches(fits[k], "beta")[..., 1:] for k in (engine, f"bagged {engine}"))
+    assert_moments(plain, centre, sd**2, slack=0.025)
+    assert_moments(bagged, centre, slack=0.025)
+    # The area of a Gaussian region goes as this root, whose ratio is good to about 6%.
+    areas = [np.sqrt(np.linalg.det(np.cov(x.reshape(-1, 2).T))) for x in (plain, bagged)]
+    assert 1.5 < areas[1] / areas[0] < 2.5
+    np.testing.assert_allclose(
+        draws(fits[engine], "effect"), 144.6 * draws(fits[engine], "beta"), 1e-3
+    )
+
+
+def test_actg175_bagging_adds_the_sandwich_variance(trial):
+    example, fits = trial
+    X, arm, y, _ = example["load"]()
+    design = np.column_stack([np.ones(len(y)), X, np.eye(4)[arm, 1:]])
+    beta, classical, robust = least_squares(design, y.to_numpy())
+    assert_moments(batches(fits["bagged GPE"], "beta"), beta[-3:], np.diag(classical + robust)[-3:])
+    assert len(example["table"](fits)) == 36
+    assert len(example["figure"](fits).axes) == 3
+    plt.close("all")
+
+
+@pytest.mark.parametrize("engine", PAPER)
+def test_actg175_in_raw_units(trial, engine):
+    example, fits = trial
+    X, arm, y, _ = example["load"]()
+    means, sds = [35.2, 75.1, 95.4, 350.5, 986.6], [8.7, 13.3, 5.9, 118.6, 480.2]
+    X[example["MEASURED"]] = X[example["MEASURED"]] * sds + means
+    raw = mgp.bag(mgp.MGP(example["ENGINES"][engine])).run(KEY, X, arm, y=y)
+    # One key gives both runs the same bags, so only the noise within bags differs.
+    difference = batches(raw, "beta") - batches(fits[f"bagged {engine}"], "beta")
+    assert_moments(difference, 0, slack=1e-3)
+    assert_moments(batches(raw, "beta"), variance=draws(fits[f"bagged {engine}"], "beta").var(0))
+
+
+def test_clustered_example_adds_the_variance_between_schools():
+    example = runpy.run_path(str(ROOT / "examples" / "clustered.py"))
+    school, tutored, score = data = example["simulate"](np.random.default_rng(0))
+    fits = example["analyse"](KEY, *data)
+    design = np.column_stack([tutored, np.eye(30)[school]])
+    _, classical, robust = least_squares(design, score, school)
+    assert robust[0, 0] > 3 * classical[0, 0]
+    # Fixed school levels stand in for random ones, which are shrunk by about a tenth.
+    assert_moments(
+        batches(fits["BayesBag"], "effect"), variance=(classical + robust)[0, 0], slack=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{p.name}" for p in sorted((ROOT / "docs").glob("*.md")))]
+)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert ((ROOT / page).parent / link).exists()
+    monkeypatch.chdir(tmp_path)
+    # The README's first block assumes a model and its data.
+    X, y = regression_data()
+    namespace = {"model": regression, "X": X, "y": y} if page == "README.md" else {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, namespace)
+    plt.close("all")
