@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from numpyro_mgp.model.structure import Structure
 
@@ -45,12 +44,10 @@ class Description:
         )
 
     def __repr__(self) -> str:
-        lines: dict[str, Any] = {
-            "unit": self.unit,
-            "n": f"{self.n} ({self.num_rows} rows, {self.num_strata} strata)"
-            if self.n != self.num_rows or self.num_strata > 1
-            else self.n,
-        }
+        details = [f"{self.num_rows} rows"] * (self.n != self.num_rows)
+        details += [f"{self.num_strata} strata"] * (self.num_strata > 1)
+        count = f"{self.n} ({', '.join(details)})" if details else str(self.n)
+        lines = {"unit": self.unit, "n": count}
         for role in ("data", "prior", "local", "global"):
             lines[f"{role} sites"] = ", ".join(getattr(self, f"{role}_sites")) or "none"
         return "\n".join([*(f"{key:<14}{value}" for key, value in lines.items()), *self.notes])
