@@ -110,9 +110,10 @@ def read_site(msg: Message) -> Site:
     for item, event_dim in masks:
         mask = widen(item, event_dim) if mask is True else mask & widen(item, event_dim)
     batch = outer.shape()[: len(outer.shape()) - fn.event_dim]
-    given = jnp.shape(value)[: jnp.ndim(value) - fn.event_dim]
+    value = jnp.asarray(value) if isinstance(value, list | tuple) else value
+    given = np.shape(value)[: np.ndim(value) - fn.event_dim]
     scale = widen(msg["scale"], outer.event_dim)
-    shape = _term_shape(msg["name"], given, batch, jnp.shape(scale))
+    shape = _term_shape(msg["name"], given, batch, np.shape(scale))
     if jnp.result_type(value) == np.bool_ or not fn.support.is_discrete:
         value = jnp.asarray(value, int if fn.support.is_discrete else float)
     elif isinstance(fn, dist.CategoricalLogits | dist.CategoricalProbs):
