@@ -42,6 +42,10 @@ class Bags:
             picks = order[starts + (rng.random(len(sizes)) * sizes).astype(int)]
         return np.bincount(picks, minlength=n).astype(float)
 
+    def rows(self, index: int) -> np.ndarray:
+        """A bag's weight on each row."""
+        return self.units.to_rows(self[index])
+
     @cached_property
     def quotas(self) -> np.ndarray:
         """How many units each stratum gives: its share of ``size``, rounded in turn."""

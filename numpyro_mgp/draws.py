@@ -20,6 +20,7 @@ class Request:
     log_likelihood: bool = False
     horizon: int | None = None
     tail: bool = True
+    record_paths: bool = False
     design: Design | None = None  # None unless the data will be resampled
     data_sites: DataSites = None
     global_sites: Sequence[str] = ()
@@ -36,6 +37,8 @@ class Draws:
     observed_data: Mapping[str, np.ndarray] = field(default_factory=dict)
     plates: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    paths: Mapping[str, np.ndarray] = field(default_factory=dict)  # by (draw, step)
+    coords: Mapping[str, Any] = field(default_factory=dict)
 
     def with_attrs(self, **attrs: Any) -> "Draws":
         return replace(self, attrs={**self.attrs, **attrs})

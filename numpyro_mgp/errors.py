@@ -1,7 +1,8 @@
 """What the library raises, and the checks of options that every method shares."""
 
 import warnings
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 MEMORY_LIMIT = 4 * 2**30
 
@@ -26,6 +27,11 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse an option that is not a whole number of at least ``minimum``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise DataError(f"`{name}` is {value!r}. Pass a whole number of at least {minimum}.")
+
+
+def check_positive(name: str, value: Any, below: float = float("inf")) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < below:
+        raise DataError(f"`{name}` is {value!r}. Pass a number between 0 and {below}.")
 
 
 def check_memory(num_bytes: float, what: str, remedy: str) -> None:

@@ -76,8 +76,6 @@ def parallel_map(
 
     Threads take turns at all but ``call_compiled``. Left to compete for the GIL, they
     spend longer handing it over, at every small NumPy call, than working.
-
-    With ``progress_bar=None`` the bar appears only once the loop has proved slow.
     """
     items = list(items)
     x64, device = float_dtype() == np.float64, jax.default_device.value
@@ -92,11 +90,14 @@ def parallel_map(
 
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        results = pool.map(call, items)
-        quiet, delay = progress_bar is False, 0 if progress_bar else 2
-        return list(tqdm(results, label, len(items), disable=quiet, delay=delay))
+        return list(progress(pool.map(call, items), label, len(items), progress_bar))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def progress(items: Iterable[Item], label: str, total: int, show: bool | None) -> Iterable[Item]:
+    """With ``show=None`` the bar appears only once the loop has proved slow."""
+    return tqdm(items, label, total, leave=None, disable=show is False, delay=0 if show else 2)
 
 
 def call_compiled(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

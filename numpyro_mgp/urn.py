@@ -11,6 +11,8 @@ def draw_rows(
     Choosing uniformly among the observed rows alone would treat their distribution
     as known, and understate the uncertainty of any functional.
     """
+    if not horizon:
+        return np.zeros((num_paths, 0), np.int32)
     edges = np.cumsum(weights)
     steps = np.arange(horizon)
     picks = rng.random((num_paths, horizon)) * (edges[-1] + steps)
@@ -20,3 +22,14 @@ def draw_rows(
         source = deeper
     rows = np.searchsorted(edges, np.take_along_axis(picks, source, 1), side="right")
     return rows.astype(np.int32)
+
+
+def draw_shares(
+    rng: np.random.Generator, weights: np.ndarray, rows: np.ndarray, num_steps: float = np.inf
+) -> np.ndarray:
+    """For each path, each observed row's share of the ``num_steps`` that follow ``rows``."""
+    mass = np.tile(weights, (len(rows), 1))
+    np.add.at(mass, (np.arange(len(rows))[:, None], rows), 1)
+    mass = rng.standard_gamma(mass)
+    limit = mass / mass.sum(1, keepdims=True)
+    return limit if np.isinf(num_steps) else rng.multinomial(int(num_steps), limit) / num_steps

@@ -1,7 +1,7 @@
 """The engine that a model's own likelihood defines, with no MCMC."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -13,7 +13,8 @@ import numpyro.distributions as dist
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
 from numpyro_mgp.engines.mode import Mode, ModeFinder
-from numpyro_mgp.engines.paths import check_paths, path, run_paths
+from numpyro_mgp.engines.paths import Inputs, Paths, path, record, recorded_steps
+from numpyro_mgp.engines.protocol import Future
 from numpyro_mgp.engines.score_steps import ScoreSteps, State
 from numpyro_mgp.errors import ModelError, check_memory, warn
 from numpyro_mgp.model.density import Densities
@@ -23,6 +24,7 @@ from numpyro_mgp.model.sampler import ModelSampler, Simulated
 from numpyro_mgp.model.start import check_precision, find_start, read_model
 from numpyro_mgp.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
 from numpyro_mgp.runtime import Seed, call_compiled, parallel_map
+from numpyro_mgp.tracing import map_in_batches
 
 _REMEDY = "Use `PosteriorPredictive(model)` as the engine, or `bag(NUTS(model))`."
 _HORIZON = 100
@@ -53,9 +55,16 @@ class Parametric:
         return ParametricSampler(read_model(Call(self.model, args, kwargs)), request, self.strict)
 
 
-@partial(jax.jit, static_argnames="tail")
-def _paths(steps: ScoreSteps, index: Any, states: State, keys: Any, rows: Any, tail: bool) -> Any:
-    return jax.vmap(partial(path, steps, index, tail=tail))(states, keys, rows)
+@partial(jax.jit, static_argnames=("tail", "recorded"))
+def _paths(
+    steps: ScoreSteps, index: Any, states: State, inputs: Inputs, tail: bool, recorded: bool
+) -> Any:
+    def one(first: State, key: jax.Array, rows: jax.Array) -> Any:
+        future = Future(None, np.inf, index, None) if tail else None
+        last, drawn = path(steps, index, first, key, rows, future)
+        return last.position, drawn, record(steps, index, first, key, rows) if recorded else None
+
+    return jax.vmap(one)(states, inputs.key, inputs.rows)
 
 
 @dataclass(frozen=True)
@@ -119,24 +128,37 @@ class ParametricSampler(ModelSampler):
     def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
         request, model, outcomes = self.request, self.probe.model, self.outcomes
         every, kept = bags or Bags(self.units, seed), bool(request.functionals)
-        check_paths(every, num_draws, self.horizon, model.size**2, kept or not request.tail)
+        paths = Paths(every, num_draws, self.horizon)
+        paths.check_size(kept or not request.tail)
+        check_memory(
+            8 * every.count * model.size**2,
+            f"The precisions of {every.count:,} bags",
+            "Use fewer bags, or a model with fewer parameters.",
+        )
         free = sum(s.table.shapes[1].size * s.score.shapes.size for s in outcomes.values())
         check_memory(16 * free * model.size, "The Fisher information", _REMEDY)
-        self.check_size(every.count * num_draws)
+        steps = recorded_steps(self.horizon) if request.record_paths else np.zeros(0)
+        self.check_size(every.count * num_draws * (1 + len(steps)))
         self._check_mode_is_typical()
 
         finder, centre = self._full_mode(seed["information"])
         modes = self._bag_modes(seed["modes"], finder, centre, bags) if bags else [centre]
         index = jax.device_put(np.arange(self.structure.rows.count, dtype=np.int32))
 
-        def paths(states: State, keys: np.ndarray, rows: np.ndarray) -> Any:
-            steps = ScoreSteps(outcomes)
-            positions, drawn = call_compiled(_paths, steps, index, states, keys, rows, request.tail)
-            return positions, Simulated(rows, drawn and drawn[0]) if kept else None
+        def advance(states: State, inputs: Inputs) -> Any:
+            # One flat batch, so that bagged and unbagged runs share a compiled program.
+            shape = inputs.key.shape[:2]
+            states = jax.tree.map(lambda x: np.repeat(x, shape[1], 0), states)
+            inputs = jax.tree.map(lambda x: x.reshape(len(states.root), x.shape[2]), inputs)
+            options = request.tail, request.record_paths
+            last, drawn, along = call_compiled(
+                _paths, ScoreSteps(outcomes), index, states, inputs, *options
+            )
+            results = last, along, Simulated(inputs.rows, drawn and drawn[0]) if kept else None
+            return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
 
-        states = [mode.state for mode in modes]
-        positions, simulated = run_paths(
-            seed["paths"], paths, states, every, num_draws, self.horizon, request.progress_bar
+        positions, along, simulated = paths.run(
+            seed["paths"], lambda i: modes[i].state, advance, model.size**2, request.progress_bar
         )
         if not np.isfinite(positions).all():
             name = model.latent_at(int(np.isfinite(positions).all(0).argmin()))
@@ -146,7 +168,16 @@ class ParametricSampler(ModelSampler):
             )
         gaps = np.repeat([np.sqrt(mode.decrement) for mode in modes], num_draws)
         attrs = {"horizon": self.horizon}
-        return self.report(seed["report"], bags, positions, {"mode_gap": gaps}, attrs, simulated)
+        draws = self.report(seed["report"], bags, positions, {"mode_gap": gaps}, attrs, simulated)
+        if along is None:
+            return draws
+        return replace(draws, paths=self._values_along(along), coords={"step": steps})
+
+    def _values_along(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        flat = positions.reshape(-1, positions.shape[-1])
+        program = self.outputs.select(lambda outputs: outputs[0])
+        values = map_in_batches(program, len(flat), lambda i: (flat[i],))
+        return {name: x.reshape(positions.shape[:2] + x.shape[1:]) for name, x in values.items()}
 
     def _full_mode(self, seed: Seed) -> tuple[ModeFinder, Mode]:
         """The best mode from several starts, and a finder that is precise near it."""

@@ -53,6 +53,11 @@ class PosteriorPredictive:
     def bind(self, request: Request, args: Any, kwargs: Any) -> NutsSampler:
         if not request.tail and request.horizon is None:
             raise DataError("`tail=False` stops at the horizon. Pass `horizon` too.")
+        if request.record_paths:
+            raise DataError(
+                "`PosteriorPredictive` draws each limit at once, so it has no paths and no "
+                "horizon to check. Leave out `record_paths`."
+            )
         kernel = self.kernel
         probe = read_model(Call(kernel.model, args, kwargs))
         settings = Settings.from_kernel(kernel)

@@ -1,7 +1,7 @@
-"""Run a user's engine."""
+"""Run an `Engine`, the library's or the user's."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,98 +9,192 @@ import numpy as np
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
-from numpyro_mgp.engines.paths import check_paths, path, run_paths
-from numpyro_mgp.engines.protocol import Engine
-from numpyro_mgp.errors import DataError, ModelError, check_memory
+from numpyro_mgp.engines.paths import Inputs, Paths, path, record, recorded_steps
+from numpyro_mgp.engines.population import EnginePopulation
+from numpyro_mgp.engines.protocol import Engine, Future, Plan, defines
+from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
 from numpyro_mgp.model.inputs import Call, as_arrays
-from numpyro_mgp.runtime import KEY, Seed, as_key, float_dtype, key_data, parallel_map
+from numpyro_mgp.population import apply_functionals, check_functionals
+from numpyro_mgp.runtime import KEY, Seed, as_key, float_dtype, key_data
+from numpyro_mgp.starvation import starved_column
 from numpyro_mgp.tracing import Program, run
 from numpyro_mgp.units import Design, Units, make_units
 
 
 @dataclass(frozen=True)
 class EngineSampler:
-    engine: Engine
+    plan: Plan
     request: Request
+    call: Call
     data: Any
     units: Units
 
     @classmethod
     def create(cls, engine: Engine, request: Request, args: Any, kwargs: Any) -> "EngineSampler":
         name = type(engine).__name__
-        if request.functionals or request.log_likelihood:
-            raise ModelError(
-                f"{name} has no model, so it supports neither `functional` nor "
-                "`log_likelihood`. Return what you need from its `estimate`."
-            )
-        if request.tail and request.horizon is not None and not engine.has_tail:
+        if request.log_likelihood:
+            raise ModelError(f"{name} has no model, so leave out `log_likelihood`.")
+        if request.tail and request.horizon is not None and not defines(engine, "tail"):
             raise ModelError(
                 f"{name} has no `tail`, so draws would stop at the horizon and be too "
                 "narrow. Pass `tail=False` to accept that, or leave out `horizon`."
             )
         arguments = Call(engine.prepare, args, kwargs).arguments
-        data = engine.prepare(*map(as_arrays, args), **as_arrays(dict(kwargs)))
-        columns = [np.asarray(column) for column in jax.tree.leaves(data)]
-        lengths = {column.shape[:1] for column in columns}
-        if len(lengths) != 1 or lengths < {(), (0,), (1,)}:
-            raise DataError(
-                f"{name} got arrays of shapes {[x.shape for x in columns]}. Pass arrays "
-                "of one length, with at least two rows."
-            )
-        if not all(x.dtype.kind in "biuf" and np.isfinite(x).all() for x in columns):
-            raise DataError(
-                f"The data for {name} hold text, NaN or infinite values. Remove those rows."
-            )
-        design = (request.design or Design()).resolve(arguments)
-        units = make_units(design, np.ones(len(columns[0]), bool))
-        return cls(engine, request, jax.device_put(data), units)
+        call = Call(engine.prepare, tuple(map(as_arrays, args)), as_arrays(dict(kwargs)))
+        with _precision(engine):
+            data = jax.tree.map(np.asarray, engine.prepare(*call.args, **call.kwargs))
+            num_rows = _count_rows(name, jax.tree.leaves(data))
+            design = (request.design or Design()).resolve(arguments)
+            units = make_units(design, np.ones(num_rows, bool))
+            return cls(engine.plan(data, arguments), request, call, jax.device_put(data), units)
 
     def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
-        if weights == "auto":
-            return "multinomial", "the default for an engine without a model"
-        return weights, "chosen by the user"
+        covariates = self.plan.covariates
+        if weights != "auto":
+            return weights, "chosen by the user"
+        if covariates is None or starved_column(covariates, self.units.of_row, trial) is None:
+            return "multinomial", "every resample informs every parameter"
+        return "dirichlet", "resamples would leave a coefficient short of data"
 
     def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
-        engine, request, data = self.engine, self.request, self.data
-        bags = bags or Bags(self.units, seed)
-        num_rows, tail = len(self.units.of_row), request.tail and engine.has_tail
-        horizon = engine.default_horizon(num_rows) if request.horizon is None else request.horizon
-
-        # Tracing on every run means that an engine's attributes are never stale.
-        weights = jax.ShapeDtypeStruct((num_rows,), float_dtype())
-        init = Program.trace(lambda key, w: engine.init(as_key(key), data, w), KEY, weights)
-        check_paths(
-            bags, num_draws, horizon, sum(x.size for x in jax.tree.leaves(init.shapes)), False
-        )
-        rows = jax.ShapeDtypeStruct((horizon,), np.int32)
-        one = Program.trace(partial(path, engine, data, tail=tail), init.shapes, KEY, rows)
-        one = one.select(lambda result: result[0])
-        values = sum(x.size for x in jax.tree.leaves(one.shapes))
-        check_memory(8 * bags.count * num_draws * values, "The draws", "Ask for fewer.")
-
-        def start(bag: int) -> Any:
-            weights = self.units.to_rows(bags[bag]).astype(float_dtype())
-            key = key_data(seed["init", bag].generator())
-            return run(init, key, weights, hot=True)
-
-        states = parallel_map(start, range(bags.count), "Bags", request.progress_bar)
-        paths = partial(run, one, how=_vectorised, hot=True)
-        posterior = run_paths(
-            seed["paths"], paths, states, bags, num_draws, horizon, request.progress_bar
-        )
-        for name, draws in posterior.items():
-            if not np.isfinite(draws).all():
-                bad = np.unique(np.nonzero(~np.isfinite(draws))[0] // num_draws)
-                raise ModelError(
-                    f"{type(engine).__name__} gave NaN or infinite draws of '{name}' in "
-                    f"bags {bad[:5].tolist()}. Make its `init` cope with rows of zero weight, "
-                    'or use `weights="dirichlet"`.'
-                )
-        leaves = jax.tree.leaves(data)
+        with _precision(self.plan.engine):
+            results = self._simulate(seed, bags or Bags(self.units, seed), num_draws)
+        self._check(results, num_draws)
+        data, leaves = self.data, jax.tree.leaves(self.data)
         named = data if isinstance(data, dict) else {f"data_{i}": x for i, x in enumerate(leaves)}
-        observed = {name: np.asarray(column) for name, column in named.items()}
-        return Draws(posterior, observed_data=observed, attrs={"horizon": horizon})
+        steps = {"step": recorded_steps(self.horizon)} if self.request.record_paths else {}
+        return Draws(
+            {**results["estimate"], **results["functionals"]},
+            results["stats"],
+            observed_data={name: np.asarray(column) for name, column in named.items()},
+            plates={name: dict(enumerate(dims)) for name, dims in self.plan.dims.items()},
+            attrs={"horizon": self.horizon},
+            paths=results["paths"],
+            coords={**self.plan.coords, **steps},
+        )
+
+    @property
+    def horizon(self) -> int:
+        horizon = self.request.horizon
+        if horizon is None and not self.request.tail and defines(self.plan.engine, "tail"):
+            raise DataError("`tail=False` stops at the horizon. Pass `horizon` too.")
+        num_rows = len(self.units.of_row)
+        return self.plan.engine.default_horizon(num_rows) if horizon is None else horizon
+
+    @property
+    def steps(self) -> tuple[int, float]:
+        """How many steps are simulated one by one, and how many the tail stands for."""
+        engine, request, single = self.plan.engine, self.request, self.horizon
+        every_step = request.record_paths or (request.functionals and not request.tail)
+        if engine.exact_steps is not None and not every_step:
+            single = min(single, engine.exact_steps)
+        return single, np.inf if request.tail and defines(engine, "tail") else self.horizon - single
+
+    def _simulate(self, seed: Seed, bags: Bags, num_draws: int) -> dict[str, Any]:
+        single, rest = self.steps
+        paths = Paths(bags, num_draws, single)
+        paths.check_size(kept=False)
+        start, shapes = self._starts(seed["init"], bags)
+        rows = jax.ShapeDtypeStruct((single,), np.int32)
+        # Tracing on every run means that an engine's attributes are never stale.
+        one = Program.trace(self._path, shapes, Inputs(KEY, rows, shapes[1]))
+        graph = one.graph
+        if graph.inputs[-1] in graph.ancestors(graph.outputs):
+            paths = replace(paths, shared_steps=rest or np.inf)
+        values = sum(x.size for x in jax.tree.leaves(one.shapes))
+        check_memory(16 * bags.count * num_draws * values, "The draws", "Ask for fewer.")
+
+        def advance(states: Any, inputs: Inputs) -> Any:
+            return run(one, states, inputs, how=_by_bag_and_path, hot=True)
+
+        width = max(graph.avals[v].size for v in graph.descendants(graph.inputs[-3:]))
+        return paths.run(seed["paths"], start, advance, width, self.request.progress_bar)
+
+    def _starts(self, seed: Seed, bags: Bags) -> tuple[Callable[[int], Any], Any]:
+        """A function for each bag's first state and weights, and their shapes."""
+        engine, dtype = self.plan.engine, float_dtype()
+
+        def inputs(bag: int) -> tuple[Any, Any]:
+            return key_data(seed[bag].generator()), bags.rows(bag).astype(dtype)
+
+        if engine.host_init:
+            data = jax.tree.map(np.asarray, self.data)
+
+            def start(bag: int) -> Any:
+                key, weights = inputs(bag)
+                return jax.tree.map(np.asarray, engine.init(key, data, weights)), weights
+
+            first = start(0)
+            return lambda bag: start(bag) if bag else first, first
+        weights = jax.ShapeDtypeStruct((len(self.units.of_row),), dtype)
+        init = Program.trace(lambda k, w: (engine.init(as_key(k), self.data, w), w), KEY, weights)
+        check_memory(32 * init.size, f"The start of {type(engine).__name__}", "Use less data.")
+        return lambda bag: run(init, *inputs(bag), hot=True), init.shapes
+
+    def _path(self, start: Any, inputs: Inputs) -> dict[str, Any]:
+        engine, request, data, rest = self.plan.engine, self.request, self.data, self.steps[1]
+        (first, weights), (key, rows, shares) = start, inputs
+        future = Future(weights.sum() + len(rows), rest, data, shares) if rest else None
+        state, outcomes = path(engine, data, first, key, rows, future)
+        estimate, finite = dict(engine.estimate(state)), None
+        if not request.tail:
+            finite, shares = (weights, rows, outcomes), weights.at[rows].add(1)
+            shares /= shares.sum()
+        rng_key = jax.random.split(jax.random.fold_in(as_key(key), len(rows) + 1))[1]
+        population = EnginePopulation(self.call, rng_key, shares, finite, engine, data, state)
+        functionals = apply_functionals(request.functionals, population, estimate)
+        if not (estimate or functionals) or (request.record_paths and not estimate):
+            raise DataError(
+                f"{type(engine).__name__} has no parameters to report or record. Pass a "
+                "`functional`, such as `mgp.functionals.mean()`, and no `record_paths`."
+            )
+        return {
+            "estimate": estimate,
+            "functionals": functionals,
+            "stats": dict(engine.sample_stats(first)),
+            "paths": record(engine, data, first, key, rows) if request.record_paths else {},
+        }
+
+    def _check(self, results: Mapping[str, Any], num_draws: int) -> None:
+        engine = type(self.plan.engine).__name__
+
+        def first_bags(bad: np.ndarray) -> list[int]:
+            return np.unique(np.nonzero(bad)[0] // num_draws)[:5].tolist()
+
+        for name, draws in results["estimate"].items():
+            if bad := first_bags(~np.isfinite(draws)):
+                raise ModelError(
+                    f"{engine} gave NaN or infinite draws of '{name}' in bags {bad}. A resample "
+                    'may have too few distinct rows for it: use `weights="dirichlet"`.'
+                )
+        check_functionals(results["functionals"])
+        if bad := first_bags(~results["stats"].get("converged", np.ones(1, bool))):
+            warn(
+                f"The start of {engine} had not settled in bags {bad}, so its draws may be "
+                "off centre. `sample_stats` shows where."
+            )
 
 
-def _vectorised(program: Program, *batches: Any) -> Any:
-    return jax.vmap(program)(*batches)
+def _precision(engine: Engine) -> Any:
+    return jax.enable_x64(engine.float64 or float_dtype() == np.float64)
+
+
+def _count_rows(name: str, columns: list[np.ndarray]) -> int:
+    lengths = {column.shape[:1] for column in columns}
+    if len(lengths) != 1 or lengths < {(), (0,), (1,)}:
+        raise DataError(
+            f"{name} got arrays of shapes {[x.shape for x in columns]}. Pass arrays "
+            "of one length, with at least two rows."
+        )
+    if not all(x.dtype.kind in "biuf" and np.isfinite(x).all() for x in columns):
+        raise DataError(
+            f"The data for {name} hold text, NaN or infinite values. Remove those rows."
+        )
+    return len(columns[0])
+
+
+def _by_bag_and_path(program: Program, starts: Any, inputs: Inputs) -> Any:
+    """Work that depends on the start alone is done once for all of a bag's paths."""
+    if inputs.shares is None:  # the program does not read them
+        inputs = inputs._replace(shares=inputs.key)
+    return jax.vmap(jax.vmap(program, (None, 0)))(starts, inputs)

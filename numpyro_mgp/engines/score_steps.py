@@ -39,9 +39,9 @@ class ScoreSteps:
             for name, site in self.outcomes.items()
         ]
         factors, innovations = (jnp.concatenate(parts) for parts in zip(*pieces, strict=True))
-        return lax.scan(_rank_one, state, (factors, innovations), unroll=len(factors) < 4)[0]
+        return lax.scan(rank_one, state, (factors, innovations), unroll=len(factors) < 4)[0]
 
-    def tail(self, rng_key: jax.Array, state: State) -> State:
+    def tail(self, rng_key: jax.Array, state: State, future: Any) -> State:
         noise = jax.random.normal(rng_key, state.position.shape)
         return state._replace(position=state.position + state.root @ noise)
 
@@ -90,7 +90,7 @@ def _innovations(
     return factors, jnp.where(mask[:, None], innovations, 0).ravel()
 
 
-def _rank_one(state: State, piece: Any) -> tuple[State, None]:
+def rank_one(state: State, piece: Any) -> tuple[State, None]:
     """Add g gᵀ to P, and take a step whose covariance is the fall in P⁻¹.
 
     Updating a square root of P⁻¹ keeps it positive definite in float32.

@@ -85,8 +85,7 @@ class NutsSampler(ModelSampler):
         check_memory(32 * every.count * num_draws * horizon, "The paths", "Shorten `horizon`.")
 
         def rows(bag: int) -> np.ndarray:
-            weights = self.units.to_rows(every[bag])
-            return draw_rows(seed[bag].generator(), weights, num_draws, horizon)
+            return draw_rows(seed[bag].generator(), every.rows(bag), num_draws, horizon)
 
         return Simulated(concatenate(parallel_map(rows, range(every.count))))
 

@@ -19,10 +19,11 @@ class MGP(Method):
     """The martingale posterior: simulate the unseen rows, then read off the estimate.
 
     Args:
-        engine: `Parametric`, `PosteriorPredictive` or an `Engine` of your own.
+        engine: one from `mgp.engines`, or an `Engine` of your own.
         functional: a function of the completed population, or a list of them.
         horizon: the steps to simulate; by default the engine chooses.
         tail: whether to add the remaining steps, so that draws come from the limit.
+        record_paths: keep the estimates along each path, for `plot_paths`.
 
     The other options are those of `Bayes`.
     """
@@ -32,6 +33,7 @@ class MGP(Method):
     _: KW_ONLY
     horizon: int | None = None
     tail: bool = True
+    record_paths: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,10 +43,12 @@ class MGP(Method):
                 "`Parametric(model)` or `PosteriorPredictive(model)`, or subclass `Engine`."
             )
         if self.horizon is not None:
-            check_count("horizon", self.horizon, minimum=0 if self.tail else 1)
+            check_count("horizon", self.horizon, minimum=int(self.record_paths or not self.tail))
 
     def request(self) -> Request:
-        return self._request(self.functional, horizon=self.horizon, tail=self.tail)
+        return self._request(
+            self.functional, horizon=self.horizon, tail=self.tail, record_paths=self.record_paths
+        )
 
     def bind(self, request: Request, args: Any, kwargs: Any) -> Sampler:
         if isinstance(self.engine, Engine):

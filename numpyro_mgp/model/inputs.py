@@ -36,7 +36,7 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         """The arguments by name, defaults included."""
         defaults = {p.name: p.default for p in self._parameters if p.default is not p.empty}
-        return {**defaults, **dict(zip(self._positions, self.args, strict=True)), **self.kwargs}
+        return {**defaults, **dict(zip(self.positions, self.args, strict=True)), **self.kwargs}
 
     def changed(self, changes: Mapping[str, Any]) -> "Call":
         """The call with some arguments replaced. A scalar fills the array it replaces."""
@@ -53,7 +53,7 @@ class Call:
             new[name] = as_arrays(
                 value, _frame_as_columns if isinstance(old, dict) else lambda x: x
             )
-        args = tuple(new.pop(n, x) for n, x in zip(self._positions, self.args, strict=True))
+        args = tuple(new.pop(n, x) for n, x in zip(self.positions, self.args, strict=True))
         return replace(self, args=args, kwargs={**self.kwargs, **new})
 
     @property
@@ -61,7 +61,7 @@ class Call:
         return list(inspect.signature(self.model).parameters.values())
 
     @property
-    def _positions(self) -> list[str]:
+    def positions(self) -> list[str]:
         names = [p.name for p in self._parameters if p.kind < p.VAR_POSITIONAL]
         return [names[i] if i < len(names) else f"args[{i}]" for i in range(len(self.args))]
 

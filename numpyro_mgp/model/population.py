@@ -1,8 +1,7 @@
-"""The completed population that a functional is applied to."""
+"""The population that a model predicts, given one draw of its parameters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,70 +10,26 @@ import numpy as np
 
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model import families
-from numpyro_mgp.model.inputs import Call, on_device
+from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.likelihood import check_simulable, rows_first
 from numpyro_mgp.model.rows import data_arrays
 from numpyro_mgp.model.serial import columns
 from numpyro_mgp.model.sites import Site, constrain, read_site, trace_model
 from numpyro_mgp.model.structure import Structure
+from numpyro_mgp.population import NUM_REPLICATES, Arrays, Population
 
-# Simulated outcomes for each row, where no quadrature applies. Their noise is then
-# 2/256 of the variance of an outcome's mean, as Dirichlet weights double it.
-NUM_REPLICATES = 256
 _REMEDY = "Leave out `functional`, and compute what you need from the parameter draws."
 
 
 @dataclass(frozen=True, eq=False)
-class Population:
-    """One posterior draw of the whole population, as a weighted sample.
-
-    Each *member* has the covariates of one observed row and an outcome of its own.
-
-    Attributes:
-        outcomes: each member's outcome, by site.
-        weights: each member's share of the population; they sum to 1.
-        rows: the observed row whose covariates each member has.
-        row_weights: each observed row's share of the population; they sum to 1.
-        args, kwargs: the model's arguments.
-    """
-
+class ModelPopulation(Population):
     _structure: Structure
     _position: jax.Array
-    _key: jax.Array
-    row_weights: jax.Array
-    # Stopped at a horizon: the weights of the observed rows, and the rows simulated.
-    _finite: tuple[jax.Array, jax.Array, Mapping[str, jax.Array] | None] | None = None
 
-    @property
-    def args(self) -> tuple[Any, ...]:
-        return on_device(self._call.args)
+    def expected(self, **changes: Any) -> Arrays:
+        call = self.call.changed(changes)
 
-    @property
-    def kwargs(self) -> dict[str, Any]:
-        return on_device(dict(self._call.kwargs))
-
-    @property
-    def outcomes(self) -> dict[str, jax.Array]:
-        return self._members[0]
-
-    @property
-    def weights(self) -> jax.Array:
-        return self._members[1]
-
-    @property
-    def rows(self) -> jax.Array:
-        return self._members[2]
-
-    @property
-    def is_limit(self) -> bool:
-        """Whether the population is infinite, so that its means are ``expected`` ones."""
-        return self._finite is None
-
-    def expected(self, **changes: Any) -> dict[str, jax.Array]:
-        """Each observed row's expected outcome, by site, with some arguments replaced."""
-        call = self._call.changed(changes)
-
-        def means(key: jax.Array) -> dict[str, jax.Array]:
+        def means(key: jax.Array) -> Arrays:
             sites = self._sites(call, key)
             return {name: self._by_row(name, _mean(site, key)) for name, site in sites.items()}
 
@@ -82,10 +37,6 @@ class Population:
             return means(self._key)
         replicates = jax.vmap(means)(jax.random.split(self._key, NUM_REPLICATES))
         return {name: values.mean(0) for name, values in replicates.items()}
-
-    @property
-    def _call(self) -> Call:
-        return self._structure.probe.model.call
 
     def _sites(self, call: Call, key: jax.Array) -> dict[str, Site]:
         """The data sites, for new groups whose local latents come from their prior."""
@@ -98,20 +49,17 @@ class Population:
     def _by_row(self, name: str, array: jax.Array) -> jax.Array:
         return rows_first(array, self._structure.rows.sites[name])
 
-    def _replicate(self, key: jax.Array) -> dict[str, jax.Array]:
+    def _replicate(self, key: jax.Array) -> Arrays:
         """A new outcome for every observed row."""
-        sites = self._sites(self._call, key)
+        sites = self._sites(self.call, key)
         return {
             name: self._by_row(name, _simulate(site, jax.random.fold_in(key, i + 2)))
             for i, (name, site) in enumerate(sites.items())
         }
 
-    @cached_property
-    def _members(self) -> tuple[dict[str, jax.Array], jax.Array, jax.Array]:
-        if self._finite is not None:
-            return self._finite_members(*self._finite)
+    def _replicates(self) -> tuple[Arrays, jax.Array]:
         n = len(self.row_weights)
-        (name, site), *others = self._sites(self._call, self._key).items()
+        (name, site), *others = self._sites(self.call, self._key).items()
         single = not others and np.prod(site.shape) == n and not self._structure.local_sites
         if single and families.has_nodes(site.base):
             values, shares = families.nodes(site.base, jax.random.uniform(self._key, site.shape))
@@ -120,25 +68,21 @@ class Population:
         else:
             outcomes = jax.vmap(self._replicate)(jax.random.split(self._key, NUM_REPLICATES))
             shares = jnp.full((NUM_REPLICATES, n), 1 / NUM_REPLICATES)
-        outcomes = {name: x.reshape(-1, *x.shape[2:]) for name, x in outcomes.items()}
-        return (outcomes, (shares * self.row_weights).ravel(), jnp.tile(jnp.arange(n), len(shares)))
+        return outcomes, shares
 
-    def _finite_members(
-        self, counts: jax.Array, rows: jax.Array, simulated: Mapping[str, jax.Array] | None
-    ) -> tuple[dict[str, jax.Array], jax.Array, jax.Array]:
+    def _completed(self, rows: jax.Array, simulated: Mapping[str, jax.Array] | None) -> Arrays:
         if simulated is None:
             keys = jax.random.split(self._key, len(rows))
             simulated = jax.lax.map(
                 lambda x: {k: y[x[1]] for k, y in self._replicate(x[0]).items()}, (keys, rows)
             )
         outcomes = {}
-        for name, site in self._sites(self._call, self._key).items():
+        for name, site in self._sites(self.call, self._key).items():
             observed = jnp.broadcast_to(site.value, site.shape + site.base.event_shape)
             observed = self._by_row(name, jnp.nan_to_num(observed))
             new = simulated[name].reshape(-1, *observed.shape[1:])
             outcomes[name] = jnp.concatenate([observed, new])
-        weights = jnp.concatenate([counts, jnp.ones(len(rows))])
-        return (outcomes, weights / weights.sum(), jnp.concatenate([jnp.arange(len(counts)), rows]))
+        return outcomes
 
 
 def _simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:

@@ -10,15 +10,17 @@ import numpy as np
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
-from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
-from numpyro_mgp.model.population import Population, check_population
+from numpyro_mgp.errors import ModelError, check_memory, warn
+from numpyro_mgp.model.population import ModelPopulation, check_population
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.model.rows import find_rows
-from numpyro_mgp.model.starvation import starved_site
 from numpyro_mgp.model.structure import Structure, find_structure
+from numpyro_mgp.population import apply_functionals, check_functionals
 from numpyro_mgp.runtime import KEY, Seed, as_key, float_dtype, key_data, stack
+from numpyro_mgp.starvation import is_crowded, starved_column
 from numpyro_mgp.tracing import Program, map_in_batches
 from numpyro_mgp.units import Design, Units
+from numpyro_mgp.urn import draw_shares
 
 
 class Simulated(NamedTuple):
@@ -62,7 +64,7 @@ class ModelSampler:
             )
         if weights != "auto":
             return weights, "chosen by the user"
-        site = starved_site(self.structure, trial)
+        site = self._starved_site(trial)
         if site is None:
             return "multinomial", "every resample informs every parameter"
         if not local:
@@ -72,6 +74,19 @@ class ModelSampler:
             "them, and draw it from its prior. Pass `strata=` to keep some in every bag."
         )
         return "multinomial", f"sites {local} need whole copies"
+
+    def _starved_site(self, bags: Bags) -> str | None:
+        """A global latent site that the data inform but some of these bags would not."""
+        structure, probe, model = self.structure, self.probe, self.probe.model
+        is_data = structure.rows.of_term >= 0
+        parameters = np.flatnonzero((structure.parameter_owners < 0) & probe.moving(is_data))
+        if not len(parameters):
+            return None
+        if is_crowded(len(parameters), int(is_data.sum()), bags):
+            return max(model.latents, key=lambda name: np.prod(model.latents[name].shape))
+        jacobian = probe.jacobian(parameters, is_data)
+        column = starved_column(jacobian, structure.term_owners[is_data], bags)
+        return None if column is None else model.latent_at(int(parameters[column]))
 
     @cached_property
     def outputs(self) -> Program:
@@ -89,19 +104,10 @@ class ModelSampler:
         structure, model = self.structure, self.probe.model
 
         def apply(position: Any, key: Any, weights: Any, finite: Any) -> dict[str, Any]:
-            population = Population(structure, position, as_key(key), weights, finite)
-            values: dict[str, Any] = {}
-            for functional in self.request.functionals:
-                result = functional(population)
-                if not isinstance(result, Mapping):
-                    raise DataError("`functional` must return a dict of arrays, by name.")
-                if taken := set(result) & {*values, *model.sites}:
-                    raise DataError(
-                        f"`functional` returns {sorted(taken)}, which the model or another "
-                        "functional already uses. Choose another `name`."
-                    )
-                values |= {name: jax.numpy.asarray(x) for name, x in result.items()}
-            return values
+            population = ModelPopulation(
+                model.call, as_key(key), weights, finite, structure, position
+            )
+            return apply_functionals(self.request.functionals, population, model.sites)
 
         weights = jax.ShapeDtypeStruct((structure.rows.count,), float_dtype())
         finite = None if self.request.tail else (weights, *self.simulated_shapes())
@@ -161,15 +167,15 @@ class ModelSampler:
 
         def inputs(draw: int, counts: np.ndarray) -> Any:
             rng, observed = seed[draw].generator(), units.to_rows(counts)
-            mass, finite = observed, None
-            if simulated is not None:
-                mass = observed + np.bincount(simulated.rows[draw], minlength=len(observed))
+            rows = np.zeros(0, int) if simulated is None else simulated.rows[draw]
+            finite = None
             if simulated is not None and not self.request.tail:
                 finite = (observed.astype(dtype), *jax.tree.map(lambda x: x[draw], simulated))
+                mass = observed + np.bincount(rows, minlength=len(observed))
             elif self.structure.local_sites:  # the urn then holds whole groups
                 mass = units.to_rows(rng.standard_gamma(counts))
-            else:  # the limit of a Pólya urn
-                mass = rng.standard_gamma(mass)
+            else:
+                mass = draw_shares(rng, observed, rows[None])[0]
             return (positions[draw], key_data(rng), (mass / mass.sum()).astype(dtype), finite)
 
         def batch(draws: np.ndarray) -> Any:
@@ -179,12 +185,7 @@ class ModelSampler:
         values = map_in_batches(
             program, len(positions), batch, "Functionals", self.request.progress_bar
         )
-        for name, draws in values.items():
-            if not np.isfinite(draws).all():
-                raise ModelError(
-                    f"Functional '{name}' is not finite in some draws. The outcome may have "
-                    "no mean, as a Cauchy has none; use a quantile."
-                )
+        check_functionals(values)
         return values
 
 

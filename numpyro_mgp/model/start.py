@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 
-from numpyro_mgp.errors import DataError, ModelError, check_memory
+from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.traced import TracedModel, trace_call
 from numpyro_mgp.runtime import float_dtype
+from numpyro_mgp.starvation import spectrum
 
 _RADII = (2.0, 0.5, 0.1, 1e-2, 1e-3, 1e-4)
 # For a support that depends on the parameters, which must first cover the data.
@@ -160,21 +161,6 @@ def _check_identified(probe: Probe) -> None:
             "so there is no posterior. Remove the redundant parameter or column, or "
             "give it a proper prior."
         )
-
-
-def spectrum(jacobian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenpairs of a Jacobian's Gram matrix, with rounding error set to zero.
-
-    The Jacobian is rescaled in place, so that units and residuals do not matter.
-    """
-    check_memory(16 * jacobian.size, "Checking the model", "Use fewer rows or parameters.")
-    for axis in (0, 1, 0):
-        norms = np.abs(jacobian).max(axis, keepdims=True)
-        jacobian /= np.where(norms > 0, norms, 1)
-    wide = jacobian.astype(float)
-    values, vectors = np.linalg.eigh(wide.T @ wide)
-    noise = (10 * np.finfo(np.float32).eps) ** 2 * values[-1]
-    return np.where(values > noise, values, 0), vectors
 
 
 def check_precision(model: TracedModel, position: np.ndarray, slopes: np.ndarray) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.output.inference_data import posterior_of
+from numpyro_mgp.output.inference_data import group_of
 
 VarNames = str | Sequence[str] | None
 
@@ -16,8 +16,8 @@ VarNames = str | Sequence[str] | None
 def by_method(fits: Any) -> dict[str, xr.Dataset]:
     """The posteriors of a dict of fits, a list of them or a single one."""
     if isinstance(fits, dict):
-        return {name: posterior_of(fit) for name, fit in fits.items()}
-    posteriors = [posterior_of(fit) for fit in (fits if isinstance(fits, list | tuple) else [fits])]
+        return {name: group_of(fit) for name, fit in fits.items()}
+    posteriors = [group_of(fit) for fit in (fits if isinstance(fits, list | tuple) else [fits])]
     named = {posterior.attrs.get("method", "posterior"): posterior for posterior in posteriors}
     if len(named) < len(posteriors):
         raise DataError("Two of the fits come from one method. Pass a dict that names them.")
@@ -31,7 +31,12 @@ def scalar_draws(
 
     A name may be a variable, or one label such as ``beta[age]``.
     """
-    posteriors = by_method(fits)
+    return scalar_entries(by_method(fits), var_names, coords)
+
+
+def scalar_entries(
+    posteriors: Mapping[str, xr.Dataset], var_names: VarNames, coords: Mapping[str, Any] | None
+) -> dict[str, dict[str, np.ndarray]]:
     names = [var_names] if isinstance(var_names, str) else var_names
     result: dict[str, dict[str, np.ndarray]] = {}
     missing = set(names or ())
@@ -47,8 +52,8 @@ def scalar_draws(
         for name in names or map(str, posterior.data_vars):
             variable = name if name in posterior.data_vars else name.partition("[")[0]
             if variable in posterior.data_vars:
-                entries = _entries(posterior[variable])
-                matches = {k: x for k, x in entries.items() if name in (variable, k)}
+                scalars = entries(posterior[variable])
+                matches = {k: x for k, x in scalars.items() if name in (variable, k)}
                 found |= matches
                 missing -= {name} if matches else set()
         if found:
@@ -59,7 +64,7 @@ def scalar_draws(
     return result
 
 
-def _entries(variable: xr.DataArray) -> dict[str, np.ndarray]:
+def entries(variable: xr.DataArray) -> dict[str, np.ndarray]:
     variable = variable.transpose(..., "chain", "draw")
     labels = product(*(map(str, variable[dim].values) for dim in variable.dims[:-2]))
     values = variable.values.reshape(-1, *variable.shape[-2:]).astype(float)

@@ -22,17 +22,19 @@ def to_inference_data(
     dims: Mapping[str, Sequence[str]] | None,
 ) -> Any:
     """An ``xarray.DataTree`` under ArviZ 1.x, and ``arviz.InferenceData`` before it."""
-    labels = {_safe(dim): np.asarray(values) for dim, values in (coords or {}).items()}
+    coords = {**draws.coords, **(coords or {})}
+    labels = {_safe(dim): np.asarray(values) for dim, values in coords.items()}
     named = {_safe(k): [v] if isinstance(v, str) else v for k, v in (dims or {}).items()}
     taken = {*map(_safe, [*draws.posterior, *draws.observed_data]), *_SAMPLE_DIMS}
 
-    def dataset(arrays: Mapping[str, np.ndarray], sampled: bool) -> xr.Dataset:
-        variables = {}
+    def dataset(arrays: Mapping[str, np.ndarray], group: str) -> xr.Dataset:
+        variables, sampled = {}, group != "observed_data"
         sizes: dict[str, int] = {}
+        steps = ["step"] if group == "paths" else []
         for name, array in arrays.items():
             shape = array.shape[1:] if sampled else array.shape
             given, plates = named.get(_safe(name), ()), draws.plates.get(name, {})
-            own = _dims(_safe(name), len(shape), given, plates, taken)
+            own = steps + _dims(_safe(name), len(shape) - len(steps), given, plates, taken)
             for dim, size in zip(own, shape, strict=True):
                 expected = sizes.setdefault(dim, len(labels[dim]) if dim in labels else size)
                 if size != expected:
@@ -54,8 +56,8 @@ def to_inference_data(
         "format_version": FORMAT_VERSION,
     }
     groups = {
-        name: dataset(arrays, sampled=name != "observed_data")
-        for name in ("posterior", "sample_stats", "log_likelihood", "observed_data")
+        name: dataset(arrays, name)
+        for name in ("posterior", "sample_stats", "log_likelihood", "observed_data", "paths")
         if (arrays := getattr(draws, name))
     }
     groups["posterior"].attrs.update(draws.attrs)
@@ -64,9 +66,9 @@ def to_inference_data(
     return xr.DataTree.from_dict(groups)
 
 
-def posterior_of(fit: Any) -> xr.Dataset:
-    posterior = fit["posterior"]
-    return posterior.to_dataset() if isinstance(posterior, xr.DataTree) else posterior
+def group_of(fit: Any, name: str = "posterior") -> xr.Dataset:
+    group = fit[name]
+    return group.to_dataset() if isinstance(group, xr.DataTree) else group
 
 
 def _safe(name: str) -> str:

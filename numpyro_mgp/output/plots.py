@@ -12,11 +12,8 @@ from scipy.stats import gaussian_kde
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.output.fits import VarNames, check_prob, scalar_draws
+from numpyro_mgp.output.panels import as_text, colour_of, panels
 
-# Okabe and Ito's palette, which readers with colour blindness can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MAX_PANELS = 60
-_COLUMNS = 4
 # Scott's rule suits the peak, and leaves the outer contours ragged.
 _SMOOTHING = 1.6
 
@@ -32,31 +29,16 @@ def plot_intervals(
     check_prob(prob)
     draws = scalar_draws(fits, var_names, coords)
     labels = list(dict.fromkeys(label for found in draws.values() for label in found))
-    if len(labels) > _MAX_PANELS:
-        raise DataError(
-            f"The fits have {len(labels)} parameters, and the limit for one figure is "
-            f"{_MAX_PANELS}. Choose some with `var_names` or `coords`."
-        )
-    columns = min(len(labels), _COLUMNS)
-    rows = -(-len(labels) // columns)
-    size = 1.5 + 2.8 * columns, 0.4 + rows * (0.8 + 0.25 * len(draws))
-    figure, axes = plt.subplots(
-        rows, columns, figsize=size, sharey=True, squeeze=False, layout="constrained"
-    )
-    for ax, label in zip(axes.flat, labels, strict=False):
+    figure, axes = panels(labels, 0.8 + 0.25 * len(draws), sharey=True)
+    for ax, label in zip(axes, labels, strict=True):
         for height, found in enumerate(draws.values()):
             if label in found:
                 for level, width in ((prob, 1.5), (0.5, 4)):
                     ends = np.quantile(found[label], [(1 - level) / 2, (1 + level) / 2])
-                    ax.hlines(height, *ends, color=_colour(height), linewidth=width)
-                ax.plot(found[label].mean(), height, "o", color=_colour(height), mfc="white")
-        ax.set_title(_text(label), fontsize="medium")
-        ax.set_yticks(range(len(draws)), map(_text, draws))
+                    ax.hlines(height, *ends, color=colour_of(height), linewidth=width)
+                ax.plot(found[label].mean(), height, "o", color=colour_of(height), mfc="white")
+        ax.set_yticks(range(len(draws)), map(as_text, draws))
         ax.set_ylim(len(draws) - 0.4, -0.6)
-        ax.locator_params(axis="x", nbins=5)
-        ax.spines[["top", "right"]].set_visible(False)
-    for ax in axes.flat[len(labels) :]:
-        ax.set_visible(False)
     figure.supxlabel(f"Mean, 50% and {100 * prob:g}% intervals", fontsize="medium")
     return figure
 
@@ -89,7 +71,7 @@ def plot_regions(
     right = ax.inset_axes((1.02, 0, 0.16, 1), sharey=ax)
     handles = []
     for index, (method, found) in enumerate(draws.items()):
-        points, colour = np.stack([x.ravel() for x in found.values()]), _colour(index)
+        points, colour = np.stack([x.ravel() for x in found.values()]), colour_of(index)
         x, y, density = density_grid(points, method)
         heights = [region_height(density, level) for level in levels]
         ax.contour(
@@ -101,9 +83,11 @@ def plot_regions(
         handles.append(Line2D([], [], color=colour))
     top.set_axis_off()
     right.set_axis_off()
-    ax.set(xlabel=_text(labels[0]), ylabel=_text(labels[1]))
+    ax.set(xlabel=as_text(labels[0]), ylabel=as_text(labels[1]))
     title = " and ".join(f"{100 * level:g}%" for level in reversed(levels))
-    ax.legend(handles, map(_text, draws), title=f"{title} regions", frameon=False, loc="upper left")
+    ax.legend(
+        handles, map(as_text, draws), title=f"{title} regions", frameon=False, loc="upper left"
+    )
     return ax
 
 
@@ -128,12 +112,3 @@ def region_height(density: np.ndarray, prob: float) -> float:
     """The density above which ``prob`` of the mass lies."""
     ordered = np.sort(density, axis=None)[::-1]
     return float(ordered[np.searchsorted(np.cumsum(ordered), prob * ordered.sum())])
-
-
-def _colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
-
-
-def _text(label: Any) -> str:
-    """Keep a label from being read as mathematics."""
-    return str(label).replace("$", r"\$")

@@ -33,7 +33,7 @@ class RunningMean(Engine):
 
 
 class WithTail(RunningMean):
-    def tail(self, rng_key, state):
+    def tail(self, rng_key, state, future):
         mean, count = state
         return mean + self.sd * jnp.sqrt(polygamma(1, count + 1)) * jax.random.normal(
             rng_key

@@ -1,0 +1,105 @@
+"""Repeated-sampling studies."""
+
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from numpyro_mgp.errors import DataError, check_count
+from numpyro_mgp.output.fits import check_prob, entries
+from numpyro_mgp.output.inference_data import group_of
+from numpyro_mgp.runtime import Seed, as_key, key_data, progress
+
+_MEASURES = ["coverage", "length", "bias"]
+
+
+def coverage(
+    rng_key: Any,
+    methods: Mapping[str, Any],
+    simulate: Callable[[jax.Array], tuple[Any, Any, Mapping[str, Any]]],
+    num_replications: int = 200,
+    *,
+    prob: float = 0.95,
+    by_replication: bool = False,
+    progress_bar: bool | None = None,
+) -> pd.DataFrame:
+    """Fit every method to the same simulated data sets, and score its intervals.
+
+    Args:
+        methods: by name. Each is anything with a ``run``, such as `compare`'s result.
+        simulate: takes a key and returns ``(args, kwargs, truth)``: what ``run`` takes,
+            and the true values of posterior variables, by name.
+        prob: the probability of the equal-tailed intervals.
+        by_replication: return each replication's scores and not their means.
+
+    Returns:
+        By (method, parameter): ``coverage``, ``length`` and ``bias``, each with a standard
+        error ``_se``, and the median ``seconds`` of a fit.
+    """
+    check_count("num_replications", num_replications, minimum=2)
+    check_prob(prob)
+    if not isinstance(methods, Mapping) or {hasattr(m, "run") for m in methods.values()} != {True}:
+        raise DataError('Pass `methods` as a dict, such as `{"Bayes": mgp.Bayes(model)}`.')
+    seed, records = Seed.from_key(rng_key), []
+    for index in progress(range(num_replications), "Replications", num_replications, progress_bar):
+        data_key, run_key = map(as_key, key_data(seed[index].generator(), 2))
+        args, kwargs, truth = _checked(simulate(data_key))
+        for name, method in methods.items():
+            start = perf_counter()
+            try:
+                fits = method.run(run_key, *args, **kwargs)
+            except Exception as error:
+                error.add_note(f"In replication {index} of the study, for method '{name}'.")
+                raise
+            seconds = perf_counter() - start
+            several = {f"{name} {k}": x for k, x in fits.items()} if type(fits) is dict else None
+            for label, fit in (several or {name: fits}).items():
+                records += [(label, *x, index, seconds) for x in _scores(label, fit, truth, prob)]
+    names = ["method", "parameter", *_MEASURES, "replication", "seconds"]
+    table = pd.DataFrame(records, columns=names).set_index([*names[:2], "replication"])
+    if not by_replication:
+        groups = table.groupby(names[:2], sort=False)
+        summaries = {"": groups.mean(), "_se": groups.sem()}
+        columns = {m + suffix: x[m] for m in _MEASURES for suffix, x in summaries.items()}
+        table = pd.DataFrame({**columns, "seconds": groups["seconds"].median()})
+    table.attrs["prob"] = prob
+    return table
+
+
+def _checked(result: Any) -> tuple[Any, Any, Mapping[str, Any]]:
+    kinds = (tuple, list), Mapping, Mapping
+    complete = isinstance(result, tuple | list) and len(result) == 3
+    if not (complete and all(map(isinstance, result, kinds)) and result[2]):  # type: ignore[arg-type]
+        raise DataError(
+            "`simulate` must return (args, kwargs, truth): a tuple and two dicts, such as "
+            '`(X,), {"y": y}, {"beta": beta}`.'
+        )
+    return result
+
+
+def _scores(method: str, fit: Any, truth: Mapping[str, Any], prob: float) -> list[tuple[Any, ...]]:
+    """For each scalar that has a true value: its label and the three measures."""
+    posterior = group_of(fit)
+    scores: list[tuple[Any, ...]] = []
+    for name in (name for name in truth if name in posterior.data_vars):
+        draws, shape = entries(posterior[name]), posterior[name].shape[2:]
+        target = np.asarray(truth[name], float)
+        if (target.ndim and target.shape != shape) or not np.isfinite(target).all():
+            raise DataError(
+                f"The truth for '{name}' has shape {target.shape}. Return finite values of "
+                f"shape {shape}, as the posterior of '{method}' has."
+            )
+        values = np.reshape(list(draws.values()), (len(draws), -1))
+        low, high = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1)
+        target = target.ravel()
+        covered = 1.0 * ((low <= target) & (target <= high))
+        scores += zip(draws, covered, high - low, values.mean(1) - target, strict=True)
+    if missing := set(truth) - set(posterior.data_vars):
+        raise DataError(
+            f"The truth names {sorted(missing)}, but the posterior of '{method}' has only "
+            f"{list(posterior.data_vars)}. Return true values for those alone."
+        )
+    return scores

@@ -1,0 +1,74 @@
+"""The running mean of Normal outcomes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import polygamma
+
+from numpyro_mgp import tables
+from numpyro_mgp.engines.protocol import Engine, Future, Plan, spaced_normals
+from numpyro_mgp.errors import DataError, check_positive
+
+
+class State(NamedTuple):
+    mean: jax.Array
+    scale: jax.Array
+    num_seen: jax.Array
+
+
+@dataclass(frozen=True)
+class GaussianMean(Engine):
+    """Predict from N(running mean, kappa × sample variance). ``run`` takes ``y``.
+
+    Args:
+        kappa: scales the predictive variance; below 1, the engine is overconfident.
+    """
+
+    kappa: float = 1.0
+
+    exact_steps = 0
+    float64 = True
+
+    def __post_init__(self) -> None:
+        check_positive("kappa", self.kappa)
+
+    def prepare(self, y: Any) -> dict[str, np.ndarray]:
+        return {"y": tables.outcome(y)}
+
+    def plan(self, data: Any, arguments: Mapping[str, Any]) -> Plan:
+        if not np.ptp(data["y"]):
+            raise DataError("`y` is constant, so it has no variance to predict with. Check it.")
+        return Plan(self)
+
+    def init(self, rng_key: jax.Array, data: Any, weights: jax.Array) -> State:
+        count = weights.sum()
+        mean = weights @ data["y"] / count
+        variance = weights @ (data["y"] - mean) ** 2 / (count - 1)
+        return State(mean, jnp.sqrt(self.kappa * variance), count)
+
+    def expected(self, state: State, row: Any) -> jax.Array:
+        return state.mean
+
+    def draw(self, rng_key: jax.Array, state: State, row: Any) -> jax.Array:
+        return state.mean + state.scale * jax.random.normal(rng_key)
+
+    def replicate(self, rng_key: jax.Array, state: State, data: Any) -> jax.Array:
+        return state.mean + state.scale * spaced_normals(rng_key, len(data["y"]))
+
+    def update(self, state: State, row: Any, outcome: jax.Array) -> State:
+        count = state.num_seen + 1
+        return State(state.mean + (outcome - state.mean) / count, state.scale, count)
+
+    def tail(self, rng_key: jax.Array, state: State, future: Future) -> State:
+        """The steps are independent and Normal, with variances that go as 1/i²."""
+        count = state.num_seen + future.num_steps
+        beyond = 0 if np.isinf(future.num_steps) else polygamma(1, count + 1)
+        spread = state.scale * jnp.sqrt(polygamma(1, state.num_seen + 1) - beyond)
+        return State(state.mean + spread * jax.random.normal(rng_key), state.scale, count)
+
+    def estimate(self, state: State) -> dict[str, jax.Array]:
+        return {"mean": state.mean}

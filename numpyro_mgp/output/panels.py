@@ -1,0 +1,46 @@
+"""The layout, colours and labels that all plots share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from numpyro_mgp.errors import DataError
+
+# Okabe and Ito's palette, which readers with colour blindness can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MAX_PANELS = 60
+_COLUMNS = 4
+
+
+def panels(titles: Sequence[str], height: float, **options: Any) -> tuple[Figure, list[Axes]]:
+    """A grid with one titled panel for each parameter."""
+    if len(titles) > _MAX_PANELS:
+        raise DataError(
+            f"The fits have {len(titles)} parameters, and the limit for one figure is "
+            f"{_MAX_PANELS}. Choose some with `var_names` or `coords`."
+        )
+    columns = min(len(titles), _COLUMNS)
+    rows = -(-len(titles) // columns)
+    size = max(1.5 + 2.8 * columns, 6), 0.4 + rows * height
+    figure, axes = plt.subplots(
+        rows, columns, figsize=size, squeeze=False, layout="constrained", **options
+    )
+    for ax, title in zip(axes.flat, titles, strict=False):
+        ax.set_title(as_text(title), fontsize="medium")
+        ax.locator_params(axis="x", nbins=5)
+        ax.spines[["top", "right"]].set_visible(False)
+    for ax in axes.flat[len(titles) :]:
+        ax.set_visible(False)
+    return figure, list(axes.flat[: len(titles)])
+
+
+def colour_of(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def as_text(label: Any) -> str:
+    """Keep a label from being read as mathematics."""
+    return str(label).replace("$", r"\$")
