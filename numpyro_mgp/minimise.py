@@ -59,7 +59,7 @@ def minimise(
 def _bfgs(objective: Callable[[jax.Array], jax.Array], start: jax.Array, atol: float) -> jax.Array:
     """Step the solver here: ``optx.minimise`` traces anew, and so compiles, on every run."""
     solver: Any = optx.BFGS(rtol=0, atol=atol)
-    problem = {
+    problem: dict[str, Any] = {
         "fn": lambda z, _: (objective(z), None),
         "args": None,
         "options": {},

@@ -33,7 +33,8 @@ def coverage(
         simulate: takes a key and returns ``(args, kwargs, truth)``: what ``run`` takes,
             and the true values of posterior variables, by name.
         prob: the probability of the equal-tailed intervals.
-        by_replication: return each replication's scores and not their means.
+        by_replication: return each replication's scores, with its interval's ``lower``
+            and ``upper`` ends, and not their means.
 
     Returns:
         By (method, parameter): ``coverage``, ``length`` and ``bias``, each with a standard
@@ -58,7 +59,7 @@ def coverage(
             several = {f"{name} {k}": x for k, x in fits.items()} if type(fits) is dict else None
             for label, fit in (several or {name: fits}).items():
                 records += [(label, *x, index, seconds) for x in _scores(label, fit, truth, prob)]
-    names = ["method", "parameter", *_MEASURES, "replication", "seconds"]
+    names = ["method", "parameter", *_MEASURES, "lower", "upper", "replication", "seconds"]
     table = pd.DataFrame(records, columns=names).set_index([*names[:2], "replication"])
     if not by_replication:
         groups = table.groupby(names[:2], sort=False)
@@ -81,7 +82,7 @@ def _checked(result: Any) -> tuple[Any, Any, Mapping[str, Any]]:
 
 
 def _scores(method: str, fit: Any, truth: Mapping[str, Any], prob: float) -> list[tuple[Any, ...]]:
-    """For each scalar that has a true value: its label and the three measures."""
+    """For each scalar that has a true value: its label, the measures and its interval."""
     posterior = group_of(fit)
     scores: list[tuple[Any, ...]] = []
     for name in (name for name in truth if name in posterior.data_vars):
@@ -96,7 +97,7 @@ def _scores(method: str, fit: Any, truth: Mapping[str, Any], prob: float) -> lis
         low, high = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1)
         target = target.ravel()
         covered = 1.0 * ((low <= target) & (target <= high))
-        scores += zip(draws, covered, high - low, values.mean(1) - target, strict=True)
+        scores += zip(draws, covered, high - low, values.mean(1) - target, low, high, strict=True)
     if missing := set(truth) - set(posterior.data_vars):
         raise DataError(
             f"The truth names {sorted(missing)}, but the posterior of '{method}' has only "

@@ -146,16 +146,18 @@ class ParametricSampler(ModelSampler):
         index = jax.device_put(np.arange(self.structure.rows.count, dtype=np.int32))
 
         def advance(states: State, inputs: Inputs) -> Any:
-            # One flat batch, so that bagged and unbagged runs share a compiled program.
+            # Flat batches of one size, so that all runs of a model share a compiled program.
             shape = inputs.key.shape[:2]
-            states = jax.tree.map(lambda x: np.repeat(x, shape[1], 0), states)
-            inputs = jax.tree.map(lambda x: x.reshape(len(states.root), x.shape[2]), inputs)
+            count = shape[0] * shape[1]
+            places = np.unravel_index(np.arange(paths.room(model.size**2)) % count, shape)
+            states = jax.tree.map(lambda x: x[places[0]], states)
+            inputs = jax.tree.map(lambda x: x[places], inputs)
             options = request.tail, request.record_paths
             last, drawn, along = call_compiled(
                 _paths, ScoreSteps(outcomes), index, states, inputs, *options
             )
             results = last, along, Simulated(inputs.rows, drawn and drawn[0]) if kept else None
-            return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
+            return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), results)
 
         positions, along, simulated = paths.run(
             seed["paths"], lambda i: modes[i].state, advance, model.size**2, request.progress_bar

@@ -92,7 +92,7 @@ class Paths:
             width: the values in the largest array that one path needs.
         """
         count, num_draws = self.bags.count, self.num_draws
-        room = chunk_size(max(width, 4 * self.num_steps))
+        room = self.room(width)
         slots = chunks(num_draws, -(-num_draws // -(-num_draws // room)))
         groups = chunks(count, int(np.clip(room // num_draws, 1, -(-count // _MIN_TASKS))))
 
@@ -118,6 +118,10 @@ class Paths:
             lambda *x: np.concatenate(x)[:count].reshape(count * num_draws, *x[0].shape[2:]),
             *results,
         )
+
+    def room(self, width: int) -> int:
+        """The most paths in one block."""
+        return chunk_size(max(width, 4 * self.num_steps))
 
     def _inputs(self, seed: Seed, weights: np.ndarray, size: int) -> Inputs:
         rng = seed.generator()

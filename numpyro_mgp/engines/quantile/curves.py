@@ -16,10 +16,15 @@ NUM_CELLS = 200
 GRID = (np.arange(1, NUM_CELLS) / NUM_CELLS).astype(np.float32)
 # The learning rate a, for a residual SD of 1: the inverse density of such a uniform law.
 RATE = 12**0.5
-# Normal scores over √2, as `erf` takes them: of the grid, and of its cells' midpoints.
-_SCORES = (ndtri(GRID.astype(float)) / 2**0.5).astype(np.float32)
-MIDPOINTS = (ndtri((np.arange(NUM_CELLS) + 0.5) / NUM_CELLS) / 2**0.5).astype(np.float32)
-_NODES = (ndtri((np.arange(2 * NUM_CELLS) + 0.5) / (2 * NUM_CELLS)) / 2**0.5).astype(np.float32)
+
+
+def normal_scores(levels: np.ndarray) -> np.ndarray:
+    """Φ⁻¹(level)/√2, as ``erf`` takes it."""
+    return (ndtri(np.clip(levels.astype(float), 1e-6, 1 - 1e-6)) / 2**0.5).astype(np.float32)
+
+
+_SCORES = normal_scores(GRID)
+_NODES = normal_scores((np.arange(2 * NUM_CELLS) + 0.5) / (2 * NUM_CELLS))
 
 
 def innovation(score: Any, bandwidth: Any, step: Any) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numpyro_mgp.engines.quantile.curves import GRID, MIDPOINTS, RATE, innovation
+from numpyro_mgp.engines.quantile.curves import GRID, NUM_CELLS, RATE, innovation, normal_scores
 from numpyro_mgp.engines.quantile.start import Whitened
 from numpyro_mgp.runtime import call_compiled, chunks, concatenate
 
@@ -79,17 +79,23 @@ class Recursion:
 
 @partial(jax.jit, static_argnames="crude")
 def _passes(table: Any, start: Any, rows: Any, bandwidths: Any, scored: Any, crude: bool) -> Any:
+    # An outcome's level, by its cell of the curve. Midpoints keep the outer cells unbiased.
+    cells = np.arange(NUM_CELLS)
+    scores = jnp.asarray(normal_scores(cells / len(GRID) if crude else (cells + 0.5) / NUM_CELLS))
+
     def step(carry: Any, rows: jax.Array) -> Any:
         curves, total, count = carry
         *x, y = table[rows].T[..., None]
         predicted = reduce(jnp.add, (a * b for a, b in zip(curves, x, strict=True)))
         below = jnp.sum(predicted <= y, -1, dtype=np.int32)
         i = count + (0 if crude else _DAMPING) * sum(a[:, 0] ** 2 for a in x)
-        move = innovation(jnp.asarray(MIDPOINTS)[below], bandwidths, i)
+        move = innovation(scores[below], bandwidths, i)
         curves += jnp.stack(x) * (RATE / (i + 1))[:, None] * move
         total = lax.cond(scored, lambda: total + _log_density(predicted, y, below), lambda: total)
-        rearranged = crude and len(curves) == 1
-        return (jnp.sort(curves, stable=False) if rearranged else curves, total, count + 1), None
+        if crude and len(curves) == 1:  # sorting is slow, and only early steps need it
+            crossed = jnp.any(curves[..., 1:] < curves[..., :-1])
+            curves = lax.cond(crossed, partial(jnp.sort, stable=False), lambda x: x, curves)
+        return (curves, total, count + 1), None
 
     first = jnp.repeat(start[:, None], len(bandwidths), 1), 0 * bandwidths, np.float32(1)
     curves, total, _ = lax.scan(step, first, rows)[0]
