@@ -32,6 +32,7 @@ class GaussianMean(Engine):
 
     exact_steps = 0
     float64 = True
+    host_init = True
 
     def __post_init__(self) -> None:
         check_positive("kappa", self.kappa)
@@ -44,11 +45,11 @@ class GaussianMean(Engine):
             raise DataError("`y` is constant, so it has no variance to predict with. Check it.")
         return Plan(self)
 
-    def init(self, rng_key: jax.Array, data: Any, weights: jax.Array) -> State:
+    def init(self, rng_key: Any, data: Any, weights: Any) -> State:
         count = weights.sum()
         mean = weights @ data["y"] / count
         variance = weights @ (data["y"] - mean) ** 2 / (count - 1)
-        return State(mean, jnp.sqrt(self.kappa * variance), count)
+        return State(mean, np.sqrt(self.kappa * variance), count)
 
     def expected(self, state: State, row: Any) -> jax.Array:
         return state.mean

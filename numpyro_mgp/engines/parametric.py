@@ -160,7 +160,7 @@ class ParametricSampler(ModelSampler):
             return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), results)
 
         positions, along, simulated = paths.run(
-            seed["paths"], lambda i: modes[i].state, advance, model.size**2, request.progress_bar
+            seed["paths"], lambda i, _: modes[i].state, advance, model.size**2, request.progress_bar
         )
         if not np.isfinite(positions).all():
             name = model.latent_at(int(np.isfinite(positions).all(0).argmin()))

@@ -79,7 +79,7 @@ class Paths:
     def run(
         self,
         seed: Seed,
-        start: Callable[[int], Any],
+        start: Callable[[int, np.ndarray], Any],
         advance: Callable[[Any, Inputs], Any],
         width: int,
         progress_bar: bool | None,
@@ -87,7 +87,8 @@ class Paths:
         """The results of every bag's paths in turn.
 
         Args:
-            start: a bag's first state. It is held only while that bag's paths run.
+            start: a bag's first state, from its index and weights. It is held only while
+                that bag's paths run.
             advance: takes states by bag and inputs by (bag, path), in blocks of one shape.
             width: the values in the largest array that one path needs.
         """
@@ -97,11 +98,12 @@ class Paths:
         groups = chunks(count, int(np.clip(room // num_draws, 1, -(-count // _MIN_TASKS))))
 
         def group(members: np.ndarray) -> Any:
-            own = {bag: (start(bag), self.bags.rows(bag)) for bag in set(members.tolist())}
-            states = stack([own[bag][0] for bag in members])
+            weights = {bag: self.bags.rows(bag) for bag in set(members.tolist())}
+            own = {bag: start(bag, rows) for bag, rows in weights.items()}
+            states = stack([own[bag] for bag in members])
 
             def block(slot: np.ndarray) -> Any:
-                inputs = [self._inputs(seed[b, slot[0]], own[b][1], len(slot)) for b in members]
+                inputs = [self._inputs(seed[b, slot[0]], weights[b], len(slot)) for b in members]
                 return advance(states, stack(inputs))
 
             if count == 1:

@@ -110,26 +110,25 @@ class EngineSampler:
         width = max(graph.avals[v].size for v in graph.descendants(graph.inputs[-3:]))
         return paths.run(seed["paths"], start, advance, width, self.request.progress_bar)
 
-    def _starts(self, seed: Seed, bags: Bags) -> tuple[Callable[[int], Any], Any]:
+    def _starts(self, seed: Seed, bags: Bags) -> tuple[Callable[[int, np.ndarray], Any], Any]:
         """A function for each bag's first state and weights, and their shapes."""
         engine, dtype = self.plan.engine, float_dtype()
 
-        def inputs(bag: int) -> tuple[Any, Any]:
-            return key_data(seed[bag].generator()), bags.rows(bag).astype(dtype)
+        def inputs(bag: int, weights: np.ndarray) -> tuple[Any, Any]:
+            return key_data(seed[bag].generator()), weights.astype(dtype)
 
         if engine.host_init:
             data = jax.tree.map(np.asarray, self.data)
 
-            def start(bag: int) -> Any:
-                key, weights = inputs(bag)
+            def start(key: Any, weights: Any) -> Any:
                 return jax.tree.map(np.asarray, engine.init(key, data, weights)), weights
 
-            first = start(0)
-            return lambda bag: start(bag) if bag else first, first
+            first = start(*inputs(0, bags.rows(0)))
+            return lambda bag, weights: start(*inputs(bag, weights)) if bag else first, first
         weights = jax.ShapeDtypeStruct((len(self.units.of_row),), dtype)
         init = Program.trace(lambda k, w: (engine.init(as_key(k), self.data, w), w), KEY, weights)
         check_memory(32 * init.size, f"The start of {type(engine).__name__}", "Use less data.")
-        return lambda bag: run(init, *inputs(bag), hot=True), init.shapes
+        return lambda bag, weights: run(init, *inputs(bag, weights), hot=True), init.shapes
 
     def _path(self, start: Any, inputs: Inputs) -> dict[str, Any]:
         engine, request, data, rest = self.plan.engine, self.request, self.data, self.steps[1]

@@ -45,9 +45,9 @@ def to_inference_data(
             if sampled:
                 array, own = (array.reshape(num_chains, -1, *shape), [*_SAMPLE_DIMS, *own])
             variables[_safe(name)] = own, array
-        result = xr.Dataset(variables, attrs=library)
-        return result.assign_coords(
-            {d: labels.get(str(d), np.arange(n)) for d, n in result.sizes.items()}
+        lengths = {d: n for own, x in variables.values() for d, n in zip(own, x.shape, strict=True)}
+        return xr.Dataset(
+            variables, {d: labels.get(d, range(n)) for d, n in lengths.items()}, library
         )
 
     library = {

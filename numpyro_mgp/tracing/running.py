@@ -18,9 +18,10 @@ def _call(program: "Program", *args: Any, how: Callable[..., Any] | None) -> Any
     return program(*args) if how is None else how(program, *args)
 
 
-_optimised = jax.jit(_call, static_argnames="how")
-_unoptimised = jax.jit(
-    _call, static_argnames="how", compiler_options={"xla_backend_optimization_level": 0}
+# Higher levels take up to three times as long to compile, and run no faster.
+_unoptimised, _optimised = (
+    jax.jit(_call, static_argnames="how", compiler_options={"xla_backend_optimization_level": n})
+    for n in (0, 1)
 )
 
 

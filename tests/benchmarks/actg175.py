@@ -1,20 +1,13 @@
 """Time the library beside NumPyro and BlackJAX on ACTG175's Student-t model.
 
 Usage: python tests/benchmarks/actg175.py
-
-Each job runs in a new process, so that its first call pays for all its compilation.
-Imports and loading the data are not timed.
 """
 
-import json
-import resource
 import runpy
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import blackjax
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +43,7 @@ def nuts():
 
     def call(seed):
         mcmc.run(jax.random.key(seed), X, y=Y)
-        return mcmc.get_samples()["beta"]
+        return mcmc.get_samples()["beta"][:, -2]
 
     return call
 
@@ -61,7 +54,7 @@ def mcmc_loop():
 
     def call(seed):
         mcmc.run(jax.random.key(seed), *resamples(seed, 1)[0])
-        return mcmc.get_samples()["beta"]
+        return mcmc.get_samples()["beta"][:, -2]
 
     return call
 
@@ -79,7 +72,7 @@ def blackjax_bags():
 
         def draw(state, key):
             state, _ = step(key, state)
-            return state, state.position["beta"]
+            return state, state.position["beta"][-2]
 
         return jax.lax.scan(draw, state, jax.random.split(sample_key, DRAWS))[1]
 
@@ -96,7 +89,7 @@ def ours(method):
     def call(seed):
         fit = method.run(jax.random.key(seed), X, y=Y)
         fit = fit["bMGP"] if isinstance(fit, dict) else fit
-        return fit.posterior["beta"].values.reshape(-1, X.shape[1])
+        return fit.posterior["beta"][..., -2]
 
     return lambda: call
 
@@ -107,7 +100,6 @@ def in_arm(k):
 
 EFFECT = mgp.functionals.average_effect(in_arm(2), in_arm(0))
 QUIET = {"progress_bar": False}
-# Each job, and how many repeat calls to take the median of.
 JOBS = {
     "NUTS": (nuts, 3),
     "MCMC.run, one bag": (mcmc_loop, 5),
@@ -120,31 +112,8 @@ JOBS = {
     "compare": (ours(mgp.compare(model, **QUIET)), 3),
 }
 
-
-def measure(name):
-    make, repeats = JOBS[name]
-    call, times = make(), []
-    for seed in range(1 + repeats):
-        start = time.perf_counter()
-        arm_2 = np.asarray(call(seed))[:, -2]
-        times.append(time.perf_counter() - start)
-    return {
-        "first": times[0],
-        "repeat": float(np.median(times[1:])),
-        "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
-        "mean": float(arm_2.mean()),
-        "sd": float(arm_2.std()),
-    }
-
-
-def report():
-    results = {}
-    print(f"{'':20}{'first s':>9}{'repeat s':>9}{'peak GB':>9}{'mean':>9}{'sd':>9}")
-    for name in JOBS:
-        output = subprocess.check_output([sys.executable, __file__, name])
-        results[name] = json.loads(output)
-        print(f"{name:20}" + "".join(f"{x:9.3f}" for x in results[name].values()), flush=True)
-    first, repeat = ({k: r[call] for k, r in results.items()} for call in ("first", "repeat"))
+if __name__ == "__main__":
+    first, repeat = harness.run(JOBS)
     loop = first["MCMC.run, one bag"] + (BAGS - 1) * repeat["MCMC.run, one bag"]
     for label, baseline, time_taken in [
         ("BayesBag, first, against the MCMC.run loop", loop, first["BayesBag"]),
@@ -155,11 +124,4 @@ def report():
         ("BTPE effect, repeat, against NUTS", repeat["NUTS"], repeat["BTPE effect"]),
         ("compare, first, against NUTS", first["NUTS"], first["compare"]),
     ]:
-        print(f"{label:46}{baseline / time_taken:7.1f} times as fast")
-
-
-if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        print(json.dumps(measure(sys.argv[1])))
-    else:
-        report()
+        harness.ratio(label, baseline, time_taken)
