@@ -94,6 +94,13 @@ def table(fits):
     return pd.concat(tables)[["mean", "sd", "lower", "upper", "width_ratio", "mcse_mean"]]
 
 
+def calibration(rng_key):
+    """Was bagging needed for the Normal model? A verdict takes more bags than an interval."""
+    X, arm, y, _ = load()
+    method = mgp.bag(mgp.MGP(ENGINES["GPE"]), num_bags=4000, coords={"arm": ARMS})
+    return mgp.calibration(method.run(rng_key, X, arm, y=y), ["beta", "sigma"])
+
+
 def figure(fits):
     """Joint regions for the coefficients of arms 2 and 3, a panel for each engine."""
     fig, axes = plt.subplots(1, 3, figsize=(13, 4.8), layout="constrained")
@@ -109,5 +116,7 @@ if __name__ == "__main__":
     path = sys.argv[1] if len(sys.argv) > 1 else "actg175.png"
     fits = analyse(jax.random.key(0))
     print(table(fits).round(3).to_string())
+    print("\nThe Normal model's unbagged 95% intervals")
+    print(calibration(jax.random.key(1)).round(3).to_string())
     figure(fits).savefig(path, dpi=110)
     print(f"Saved {path}")

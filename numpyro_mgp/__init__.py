@@ -1,32 +1,47 @@
 """Martingale posteriors and bagged posteriors for unmodified NumPyro models."""
 
 from numpyro_mgp import engines, functionals
+from numpyro_mgp.diagnostics.calibration import calibration, joint_calibration
 from numpyro_mgp.diagnostics.coverage import coverage
+from numpyro_mgp.diagnostics.out_of_bag import oob_score
+from numpyro_mgp.diagnostics.tighten import tighten
 from numpyro_mgp.errors import DataError, ModelError, ReliabilityWarning
 from numpyro_mgp.methods.bag import bag
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.compare import compare
 from numpyro_mgp.methods.describe import describe
+from numpyro_mgp.methods.gibbs import Gibbs
+from numpyro_mgp.methods.gpc import GPC
 from numpyro_mgp.methods.mgp import MGP
+from numpyro_mgp.methods.sandwich import Sandwich
+from numpyro_mgp.output.calibration_plot import plot_calibration
 from numpyro_mgp.output.plots import plot_intervals, plot_regions
 from numpyro_mgp.output.study_plots import plot_coverage, plot_paths
 from numpyro_mgp.output.summary import summary
 
 __all__ = [
+    "GPC",
     "MGP",
     "Bayes",
     "DataError",
+    "Gibbs",
     "ModelError",
     "ReliabilityWarning",
+    "Sandwich",
     "bag",
+    "calibration",
     "compare",
     "coverage",
     "describe",
     "engines",
     "functionals",
+    "joint_calibration",
+    "oob_score",
+    "plot_calibration",
     "plot_coverage",
     "plot_intervals",
     "plot_paths",
     "plot_regions",
     "summary",
+    "tighten",
 ]

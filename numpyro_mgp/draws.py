@@ -21,6 +21,7 @@ class Request:
     horizon: int | None = None
     tail: bool = True
     record_paths: bool = False
+    learning_rate: float = 1.0
     design: Design | None = None  # None unless the data will be resampled
     data_sites: DataSites = None
     global_sites: Sequence[str] = ()
@@ -39,6 +40,13 @@ class Draws:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     paths: Mapping[str, np.ndarray] = field(default_factory=dict)  # by (draw, step)
     coords: Mapping[str, Any] = field(default_factory=dict)
+    variable_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Further groups, which hold no draws: for each variable, its dimension and values.
+    tables: Mapping[str, Mapping[str, tuple[str, np.ndarray]]] = field(default_factory=dict)
+
+    def without_role(self, role: str) -> "Draws":
+        hidden = {name for name, attrs in self.variable_attrs.items() if attrs["role"] == role}
+        return replace(self, posterior={k: x for k, x in self.posterior.items() if k not in hidden})
 
     def with_attrs(self, **attrs: Any) -> "Draws":
         return replace(self, attrs={**self.attrs, **attrs})
@@ -49,6 +57,11 @@ class Sampler(Protocol):
 
     @property
     def units(self) -> Units: ...
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The attributes that count the units, the rows and the global parameters."""
+        ...
 
     def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
         """Settle ``bag``'s ``weights`` option, and say why, given multinomial bags."""

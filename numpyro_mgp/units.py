@@ -53,6 +53,15 @@ class Units:
     def label(self) -> str:
         return f"blocks of {self.block_size} rows" if self.block_size else self.kind
 
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {
+            "unit": self.label,
+            "num_units": self.count,
+            "num_rows": int(np.sum(self.of_row >= 0)),
+            "num_strata": int(self.strata.max()) + 1,
+        } | ({"block_size": self.block_size} if self.block_size else {})
+
     def to_rows(self, values: np.ndarray) -> np.ndarray:
         """Spread a value for each unit over its rows, with zero for a masked row."""
         return spread(values, self.of_row, 0)

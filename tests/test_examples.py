@@ -5,7 +5,16 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from helpers import KEY, assert_moments, batches, draws, least_squares, regression, regression_data
+from helpers import (
+    KEY,
+    Z,
+    assert_moments,
+    batches,
+    draws,
+    least_squares,
+    regression,
+    regression_data,
+)
 
 import numpyro_mgp as mgp
 
@@ -47,6 +56,12 @@ def test_actg175_bagging_adds_the_sandwich_variance(trial):
     assert len(example["table"](fits)) == 36
     assert len(example["figure"](fits).axes) == 3
     plt.close("all")
+
+
+def test_actg175_needed_no_bagging_for_arms_2_and_3(trial):
+    table = trial[0]["calibration"](KEY)
+    assert list(table["verdict"][1:]) == ["safe", "safe", "too narrow"]
+    np.testing.assert_allclose(table["sampling_sd"][1:3], [0.0429, 0.0435], Z / 5000**0.5)
 
 
 @pytest.mark.parametrize("engine", PAPER)

@@ -48,6 +48,14 @@ class EngineSampler:
             units = make_units(design, np.ones(num_rows, bool))
             return cls(engine.plan(data, arguments), request, call, jax.device_put(data), units)
 
+    @property
+    def sizes(self) -> dict[str, Any]:
+        covariates = self.plan.covariates
+        return {
+            **self.units.attrs,
+            "num_parameters": 1 if covariates is None else covariates.shape[1],
+        }
+
     def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
         covariates = self.plan.covariates
         if weights != "auto":
@@ -68,7 +76,7 @@ class EngineSampler:
             results["stats"],
             observed_data={name: np.asarray(column) for name, column in named.items()},
             plates={name: dict(enumerate(dims)) for name, dims in self.plan.dims.items()},
-            attrs={"horizon": self.horizon},
+            attrs={"horizon": self.horizon, **_prior_attrs(results)},
             paths=results["paths"],
             coords={**self.plan.coords, **steps},
         )
@@ -172,6 +180,12 @@ class EngineSampler:
                 f"The start of {engine} had not settled in bags {bad}, so its draws may be "
                 "off centre. `sample_stats` shows where."
             )
+
+
+def _prior_attrs(results: Mapping[str, Any]) -> dict[str, Any]:
+    """For `tighten`, from an engine that reports how strong its prior is."""
+    found = {k: np.median(x) for k, x in results["stats"].items() if k.startswith("prior_")}
+    return found and {**found, "prior_site": ", ".join(results["estimate"])}
 
 
 def _precision(engine: Engine) -> Any:

@@ -186,7 +186,15 @@ class SparseRegression(Engine):
         return {"beta": state.beta}
 
     def sample_stats(self, state: State) -> dict[str, jax.Array]:
-        return {"em_steps": state.iterations, "converged": state.converged}
+        covariance = state.root @ state.root.T
+        precision = self.prior.precision(state.beta, jnp.asarray(self.prior.ladder[-1]))
+        variances = jnp.diag(covariance)
+        return {
+            "em_steps": state.iterations,
+            "converged": state.converged,
+            "prior_share": jnp.max(covariance**2 @ precision / variances),
+            "prior_shift": jnp.max(jnp.abs(covariance @ (precision * state.beta)) / variances**0.5),
+        }
 
 
 def _solve(matrix: jax.Array, vector: jax.Array) -> jax.Array:

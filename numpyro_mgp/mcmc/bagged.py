@@ -148,7 +148,7 @@ def sample_bags(
 ) -> tuple[np.ndarray, dict[str, np.ndarray], dict[str, Any]]:
     """Positions and statistics for every bag's draws in turn, and the audit's findings."""
     sampler = _from_pilot(seed["tune"], pilot, bags, num_draws)
-    schedule = safe = _schedule(pilot.autocorrelation_time)
+    schedule = safe = _schedule(pilot, pilot.autocorrelation_time)
     if burn_in is not None:
         schedule = safe._replace(burn_in=burn_in)
     for attempt in range(_NUM_ROUNDS):
@@ -164,7 +164,7 @@ def sample_bags(
         passed = not too_short and drifting < _MAX_DRIFT and disagreement < _AUDIT_R_HAT
         if passed or not schedule.shared or attempt == _NUM_ROUNDS - 1:
             break
-        longer = _schedule(max(time, safe.burn_in / 5, 2 * schedule.burn_in / 5))
+        longer = _schedule(pilot, max(time, safe.burn_in / 5, 2 * schedule.burn_in / 5))
         schedule = longer._replace(shared=attempt < _NUM_ROUNDS - 2)
 
     positions = concatenate([fit.positions for fit in fits])
@@ -189,9 +189,14 @@ def sample_bags(
     return positions, stats, attrs
 
 
-def _schedule(autocorrelation_time: float) -> Schedule:
-    burn_in = np.clip(round(5 * autocorrelation_time), _MIN_BURN_IN, _MAX_BURN_IN)
-    return Schedule(int(burn_in), int(np.clip(autocorrelation_time // 2, 1, _MAX_THINNING)))
+def _schedule(pilot: Pilot, time: float) -> Schedule:
+    """``time`` is an autocorrelation time. The log density's is often the longest."""
+    burn_in = np.clip(round(5 * time), _MIN_BURN_IN, _MAX_BURN_IN)
+    # A bag's few draws show its variance only if its parameters barely remember the last.
+    thinning = max(
+        time // 2, round(pilot.thinning * autocorrelation_time(pilot.features[..., :-1]))
+    )
+    return Schedule(int(burn_in), int(np.clip(thinning, 1, _MAX_THINNING)))
 
 
 def _from_pilot(seed: Seed, pilot: Pilot, bags: Bags, num_draws: int) -> _Sampler:

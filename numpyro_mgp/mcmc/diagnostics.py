@@ -28,7 +28,7 @@ def autocorrelation_time(draws: np.ndarray) -> float:
     total = scores.shape[0] * scores.shape[1]
     with np.errstate(all="ignore"):
         times = total / effective_sample_size(scores)
-    return float(np.nan_to_num(times, nan=total, posinf=total).max())
+    return float(np.nan_to_num(times, nan=total, posinf=total).max(initial=0))
 
 
 def r_hat(draws: np.ndarray) -> np.ndarray:

@@ -7,12 +7,13 @@ import numpy as np
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws
-from numpyro_mgp.errors import check_memory, warn
+from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
 from numpyro_mgp.mcmc.bagged import sample_bags
 from numpyro_mgp.mcmc.kernel import Settings
 from numpyro_mgp.mcmc.pilot import NUM_CHAINS, Pilot, PilotRun
 from numpyro_mgp.model.centring import Decentred, decentre
 from numpyro_mgp.model.density import Densities
+from numpyro_mgp.model.rows import find_rows
 from numpyro_mgp.model.sampler import ModelSampler, Simulated
 from numpyro_mgp.runtime import Seed, concatenate, parallel_map
 from numpyro_mgp.urn import draw_rows
@@ -29,6 +30,12 @@ class NutsSampler(ModelSampler):
     burn_in: int | None
 
     def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
+        positions, stats, attrs = self.positions(seed, bags, num_draws)
+        simulated = self._simulated(seed["rows"], bags, num_draws)
+        return self.report(seed["report"], bags, positions, stats, attrs, simulated)
+
+    def positions(self, seed: Seed, bags: Bags | None, num_draws: int) -> tuple[Any, Any, Any]:
+        """The draws on the unconstrained scale, their statistics and the run's attributes."""
         self.check_size(num_draws * (bags.count if bags else 1))
         progress_bar = self.request.progress_bar
         pilot, decentred = self._pilot(seed["pilot"], bags, num_draws)
@@ -55,8 +62,22 @@ class NutsSampler(ModelSampler):
             )
         stats |= {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
         attrs["target_accept_prob"] = pilot.chains[0].target_accept_prob
-        simulated = self._simulated(seed["rows"], bags, num_draws)
-        return self.report(seed["report"], bags, positions, stats, attrs, simulated)
+        return positions, stats, attrs
+
+    def _rates(self, bagged: bool) -> np.ndarray | float:
+        """The learning rate of each term: the data's, or 1 for a prior."""
+        request = self.request
+        if request.learning_rate == 1:
+            return 1.0
+        if bagged and (local := self.structure.local_sites):
+            raise ModelError(
+                f"Sites {local} have values for each unit, so a learning rate cannot be bagged "
+                "with them. Use `Bayes`."
+            )
+        if request.log_likelihood and not bagged:
+            raise DataError("LOO needs an ordinary posterior, so leave out `log_likelihood`.")
+        is_data = find_rows(self.probe, request.data_sites).of_term >= 0
+        return np.where(is_data, request.learning_rate, 1)
 
     def _pilot(
         self, seed: Seed, bags: Bags | None, num_draws: int
@@ -65,13 +86,14 @@ class NutsSampler(ModelSampler):
         settings, structure = self.settings, self.structure if bags else None
         draws = _PILOT_DRAWS if bags else -(-num_draws // NUM_CHAINS)
         run = PilotRun(seed, settings, self.num_warmup, draws, self.request.progress_bar)
-        densities = Densities.create(self.probe, structure)
+        rates = self._rates(bags is not None)
+        densities = Densities.create(self.probe, structure, rates)
         size = _position_size(densities, bags)
         pilot, chosen = run.start(densities, size), None
         # A start or a metric that the user gave belongs to the form that they wrote.
         free = settings.init_strategy is None and settings.adapt_mass_matrix
         if free and pilot.difficulty > _DIFFICULT and (decentred := decentre(self.probe)):
-            other = run.start(Densities.create(decentred.probe, structure), size)
+            other = run.start(Densities.create(decentred.probe, structure, rates), size)
             if other.difficulty < pilot.difficulty:
                 pilot, chosen = other, decentred
         return run.refine(pilot, one_mode=bags is not None), chosen

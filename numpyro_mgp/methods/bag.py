@@ -10,6 +10,7 @@ import numpy as np
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws
 from numpyro_mgp.errors import DataError, check_count, check_memory
+from numpyro_mgp.methods.adjusted import Adjusted
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.model.rows import DataSites
@@ -69,9 +70,7 @@ class Bagged:
             weights=weights,
             weights_reason=reason,
             size=self.size or units.count,
-            unit=units.label,
-            num_units=units.count,
-            num_strata=int(units.strata.max()) + 1,
+            **sampler.sizes,
         )
 
 
@@ -85,6 +84,7 @@ def bag(
     strata: Any = None,
     block_size: int | None = None,
     *,
+    log_likelihood: bool | None = None,
     data_sites: DataSites = None,
     global_sites: Sequence[str] | None = None,
     coords: Mapping[str, Any] | None = None,
@@ -102,12 +102,14 @@ def bag(
         groups: resample these clusters whole. Labels, or the name of a model argument.
         strata: resample within these, such as the arms of a trial.
         block_size: resample runs of this many rows of a time series.
+        log_likelihood: score each unit by the bags that leave it out, for `oob_score`.
 
     The other options are those of `Bayes`, and replace the method's own.
     """
-    if isinstance(method, Bagged):
-        raise DataError("`method` is already bagged. Pass the method inside it.")
+    if isinstance(method, Bagged | Adjusted):
+        raise DataError("`method` already allows for sampling variance. Pass `Bayes` or `MGP`.")
     options: dict[str, Any] = {
+        "log_likelihood": log_likelihood,
         "data_sites": data_sites,
         "global_sites": global_sites,
         "coords": coords,

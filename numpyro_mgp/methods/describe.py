@@ -4,12 +4,15 @@ from typing import Any
 
 from numpyro_mgp.engines import Engine, PosteriorPredictive
 from numpyro_mgp.errors import ModelError
-from numpyro_mgp.methods.bag import Bagged, bag
-from numpyro_mgp.methods.compare import Comparison
+from numpyro_mgp.methods.adjusted import Adjusted
+from numpyro_mgp.methods.bag import Bagged
+from numpyro_mgp.methods.base import Method
+from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.model.description import Description
 from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.start import read_model
 from numpyro_mgp.model.structure import find_structure
+from numpyro_mgp.units import Design
 
 
 def describe(model: Any, /, *args: Any, **kwargs: Any) -> Description:
@@ -18,12 +21,13 @@ def describe(model: Any, /, *args: Any, **kwargs: Any) -> Description:
     ``model`` may also be a method, to see the effect of its options, as in
     ``describe(bag(NUTS(model), groups="school"), school, y=y)``.
     """
-    bagged = model.bayes_bag if isinstance(model, Comparison) else model
-    bagged = bagged if isinstance(bagged, Bagged) else bag(bagged)
-    method = bagged.method
+    design = Design()
+    if isinstance(method := getattr(model, "bayes_bag", model), Bagged | Adjusted):
+        method, design = getattr(method, "method", method), method.design
+    method = method if isinstance(method, Method) else Bayes(method)
     owner: Any = getattr(method, "engine", method)
     if isinstance(owner, Engine):
-        raise ModelError("An engine of your own has no sites. Pass a NumPyro model.")
+        raise ModelError(f"{type(owner).__name__} has no sites. Pass a NumPyro model.")
     probe = read_model(Call(PosteriorPredictive(owner.model).kernel.model, args, kwargs))
-    structure = find_structure(probe, bagged.design, method.data_sites, method.global_sites)
+    structure = find_structure(probe, design, method.data_sites, method.global_sites)
     return Description.of(structure)

@@ -92,11 +92,12 @@ class Densities:
     layered: bool
     baseline: dict[str, Any]
     reference: np.ndarray
+    rates: np.ndarray | float = 1.0  # that multiply the terms
 
     @classmethod
-    def create(cls, probe: Probe, structure: Structure | None) -> "Densities":
+    def create(cls, probe: Probe, structure: Structure | None, rates: Any = 1.0) -> "Densities":
         layered = structure is not None and bool(structure.local_sites)
-        blank = cls(probe, structure, layered, {}, probe.position)
+        blank = cls(probe, structure, layered, {}, probe.position, rates)
         zeros = blank._by_site(np.zeros(len(probe.values)))
         return replace(blank, baseline=zeros)
 
@@ -122,9 +123,9 @@ class Densities:
         """The density for these counts of the units, or for the data as they are."""
         terms = self.probe.model.terms
         if counts is None or self.structure is None:
-            weights = self._by_site(np.ones(len(self.probe.values)))
+            weights = self._by_site(self.rates * np.ones(len(self.probe.values)))
         else:
-            weights = self._by_site(spread(counts, self.structure.term_owners, 1))
+            weights = self._by_site(self.rates * spread(counts, self.structure.term_owners, 1))
         if not self.layered:
             return Density(terms, weights, self.baseline)
         reference = self.reference.astype(float_dtype())

@@ -92,9 +92,12 @@ class Probe:
 
     def moving(self, terms: np.ndarray) -> np.ndarray:
         """Which parameters any of the masked terms depend on."""
-        inputs = self.position, terms * self._jitter[: len(terms)]
-        inputs = jax.tree.map(lambda x: x.astype(float_dtype()), inputs)
-        return run(self.model.terms, *inputs, how=_backward) != 0
+        return self.gradient(terms * self._jitter[: len(terms)]) != 0
+
+    def gradient(self, weights: np.ndarray) -> np.ndarray:
+        """The gradient of a weighted sum of the terms."""
+        inputs = (x.astype(float_dtype()) for x in (self.position, weights))
+        return run(self.model.terms, *inputs, how=_backward)
 
     def codes_to_terms(self, codes: np.ndarray) -> np.ndarray:
         """For each term, the bitwise OR of the codes of the parameters that move it."""

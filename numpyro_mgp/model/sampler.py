@@ -1,16 +1,20 @@
 """What all samplers of a NumPyro model share: its structure, and the report of draws."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from numpyro_mgp import supports
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
 from numpyro_mgp.errors import ModelError, check_memory, warn
+from numpyro_mgp.large_sample import too_small
+from numpyro_mgp.model.influence import prior_pull
+from numpyro_mgp.model.out_of_bag import score_units, why_no_score
 from numpyro_mgp.model.population import ModelPopulation, check_population
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.model.rows import find_rows
@@ -55,6 +59,13 @@ class ModelSampler:
     def units(self) -> Units:
         return self.structure.units
 
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return {
+            **self.units.attrs,
+            "num_parameters": int(np.sum(self.structure.parameter_owners < 0)),
+        }
+
     def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
         local = self.structure.local_sites
         if weights == "dirichlet" and local:
@@ -64,7 +75,7 @@ class ModelSampler:
             )
         if weights != "auto":
             return weights, "chosen by the user"
-        site = self._starved_site(trial)
+        site = self.starved_site(trial)
         if site is None:
             return "multinomial", "every resample informs every parameter"
         if not local:
@@ -75,7 +86,7 @@ class ModelSampler:
         )
         return "multinomial", f"sites {local} need whole copies"
 
-    def _starved_site(self, bags: Bags) -> str | None:
+    def starved_site(self, bags: Bags) -> str | None:
         """A global latent site that the data inform but some of these bags would not."""
         structure, probe, model = self.structure, self.probe, self.probe.model
         is_data = structure.rows.of_term >= 0
@@ -144,14 +155,57 @@ class ModelSampler:
         posterior = {name: values[name] for name in model.sites if name in values}
         if self.functional is not None:
             posterior |= self._functionals(self.functional, seed, bags, positions, simulated)
-        return Draws(
+        draws = Draws(
             posterior,
             stats,
             {name: _by_event(x, model.sites[name].event_ndim) for name, x in terms.items()},
             {name: model.outcomes[name] for name in model.outcomes},
             {name: site.plates for name, site in model.sites.items()},
             attrs,
+            variable_attrs=self._variable_attrs(positions, values),
         )
+        return self._with_bag_reports(seed, bags, positions, draws) if bags else draws
+
+    def _variable_attrs(self, positions: np.ndarray, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Each site's role and, if it is latent, its support."""
+        model, local = self.probe.model, []
+        if self.request.design and (local := list(self.structure.local_sites)):
+            # A deterministic site is local if other draws' local latents change it.
+            owned, own = self.structure.parameter_owners >= 0, positions[:100]
+            mixed = np.where(owned, np.roll(own, 1, 0), own)
+            moved, _ = map_in_batches(self.outputs, len(own), lambda i: (mixed[i],))
+            same = partial(np.array_equal, equal_nan=True)
+            local += [name for name, x in moved.items() if not same(x, values[name][: len(own)])]
+        attrs = {}
+        for name, draws in values.items():
+            site = model.sites[name]
+            attrs[name] = {"role": "local" if name in local else site.kind}
+            if attrs[name]["role"] == "latent":
+                attrs[name] |= supports.to_attrs(
+                    site.support, model.known["bounds"][name], draws.shape[1:]
+                )
+        return attrs
+
+    def _with_bag_reports(
+        self, seed: Seed, bags: Bags, positions: np.ndarray, draws: Draws
+    ) -> Draws:
+        """Add what `tighten` and `oob_score` need to know of the model."""
+        structure, size = self.structure, self.sizes["num_parameters"]
+        by_bag = positions[:, structure.parameter_owners < 0].reshape(
+            bags.count, len(positions) // bags.count, size
+        )
+        freedom = len(positions) - bags.count
+        if 0 < size < freedom and not too_small(self.sizes):
+            within = (by_bag - by_bag.mean(1, keepdims=True)).reshape(-1, size)
+            root = np.linalg.qr(within.astype(float) / np.sqrt(freedom), mode="r").T
+            draws = draws.with_attrs(**prior_pull(structure, positions.mean(0, float), root).attrs)
+        if not self.request.log_likelihood:
+            return draws
+        if reason := why_no_score(structure, bags):
+            return draws.with_attrs(out_of_bag_reason=reason)
+        scores = score_units(seed["out of bag"], structure, bags, positions)
+        table = {k: ("row" if k == "unit_of_row" else "unit", x) for k, x in scores.items()}
+        return replace(draws, tables={"out_of_bag": table})
 
     def _functionals(
         self,

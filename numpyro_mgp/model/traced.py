@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from numpyro_mgp import supports
 from numpyro_mgp.errors import DataError, ModelError, check_memory
 from numpyro_mgp.model.inputs import Call, as_arrays
 from numpyro_mgp.model.sites import (
@@ -37,6 +38,7 @@ class SiteInfo(NamedTuple):
     in_scan: bool = False
     flat: bool = False  # an improper prior
     scaled: bool = False
+    support: str = "unknown"
 
 
 @dataclass(frozen=True)
@@ -217,6 +219,7 @@ def _tables(
         else:
             tables["outcomes"][name] = value = jnp.asarray(msg["value"])
             tables["supported"][name] = jnp.asarray(site.base.support(value))
+        if kind != "factor":
             tables["bounds"][name] = list(map(jnp.asarray, jax.tree.leaves(site.base.support)))
         tables["terms"][name], tables["masks"][name] = terms, jnp.asarray(site.mask)
         batch_ndim = len(site.shape) - site.event_ndim
@@ -229,6 +232,7 @@ def _tables(
             msg["in_scan"],
             flat=isinstance(site.base, dist.ImproperUniform) or site.mask is False,
             scaled=site.scale is not None,
+            support=supports.name_of(site.base.support),
         )
     return tables
 

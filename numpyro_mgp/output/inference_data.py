@@ -21,7 +21,6 @@ def to_inference_data(
     coords: Mapping[str, Any] | None,
     dims: Mapping[str, Sequence[str]] | None,
 ) -> Any:
-    """An ``xarray.DataTree`` under ArviZ 1.x, and ``arviz.InferenceData`` before it."""
     coords = {**draws.coords, **(coords or {})}
     labels = {_safe(dim): np.asarray(values) for dim, values in coords.items()}
     named = {_safe(k): [v] if isinstance(v, str) else v for k, v in (dims or {}).items()}
@@ -44,8 +43,11 @@ def to_inference_data(
                     )
             if sampled:
                 array, own = (array.reshape(num_chains, -1, *shape), [*_SAMPLE_DIMS, *own])
-            variables[_safe(name)] = own, array
-        lengths = {d: n for own, x in variables.values() for d, n in zip(own, x.shape, strict=True)}
+            attrs = draws.variable_attrs.get(name) if group == "posterior" else None
+            variables[_safe(name)] = own, array, attrs
+        lengths = {
+            d: n for own, x, _ in variables.values() for d, n in zip(own, x.shape, strict=True)
+        }
         return xr.Dataset(
             variables, {d: labels.get(d, range(n)) for d, n in lengths.items()}, library
         )
@@ -61,6 +63,11 @@ def to_inference_data(
         if (arrays := getattr(draws, name))
     }
     groups["posterior"].attrs.update(draws.attrs)
+    return from_groups(groups | {k: xr.Dataset(x, attrs=library) for k, x in draws.tables.items()})
+
+
+def from_groups(groups: Mapping[str, xr.Dataset]) -> Any:
+    """An ``xarray.DataTree`` under ArviZ 1.x, and ``arviz.InferenceData`` before it."""
     if az.__version__.startswith("0."):
         return az.InferenceData(**groups)
     return xr.DataTree.from_dict(groups)

@@ -1,0 +1,91 @@
+import arviz as az
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from helpers import KEY, Z, least_squares, regression, regression_data
+from numpyro.infer import NUTS
+from scipy import stats
+from synthetic import bagged_fit, location
+
+import numpyro_mgp as mgp
+from numpyro_mgp.engines import GaussianMean, Parametric
+
+X, Y = regression_data()
+
+
+def assert_variances(table, model, sampling, num_bags, slack=0.0):
+    """Both errors are those of the fewest effective draws that the estimator uses."""
+    within = Z * np.sqrt(1 / num_bags) + slack
+    np.testing.assert_allclose(table["model_sd"] ** 2, model, within)
+    bound = np.hypot(within * model, (Z * np.sqrt(2 / num_bags) + slack) * (sampling + model))
+    np.testing.assert_array_less(np.abs(table["sampling_sd"] ** 2 - sampling), bound)
+
+
+@pytest.mark.parametrize("method", [NUTS(regression), mgp.MGP(Parametric(regression))])
+def test_the_two_sds_are_the_classical_and_the_robust_errors(method, tmp_path):
+    fit = mgp.bag(method, 1200).run(KEY, X, y=Y)
+    table = mgp.calibration(fit, "beta")
+    _, classical, robust = least_squares(X, Y)
+    assert_variances(table, np.diag(classical), np.diag(robust), 1200)
+    assert table["verdict"]["beta[1]"] == "too narrow"
+    fit.to_netcdf(tmp_path / "fit.nc")
+    assert mgp.calibration(az.from_netcdf(tmp_path / "fit.nc"), "beta").equals(table)
+    assert len(mgp.plot_calibration(fit).axes) == 2
+    plt.close("all")
+
+
+@pytest.mark.parametrize("size", [None, 100])
+def test_a_unit_variance_model_of_data_with_variance_four(size):
+    y = 2 * stats.norm.ppf((np.arange(400) + 0.5) / 400)
+    fit = mgp.bag(mgp.MGP(GaussianMean(0.25)), 4000, size=size).run(KEY, y)
+    table = mgp.calibration(fit)
+    assert_variances(table, 1 / 400, 4 / 400, 4000, slack=0.01)
+    row, ratio_error = table.loc["mean"], Z * np.sqrt(2.5 / 4000)
+    assert row["mismatch"] == pytest.approx(0.6, abs=0.32 * ratio_error)
+    assert row["coverage"] == pytest.approx(0.673, abs=0.24 * ratio_error)
+    assert row["bootstrap_size"] == pytest.approx(500, abs=100 * ratio_error)
+
+
+@pytest.mark.parametrize(("rho", "count"), [(-0.3, 5), (0.5, 5), (0.7, 5), (0.9, 30)])
+def test_autocorrelation_within_bags_biases_nothing(rho, count):
+    fit = bagged_fit(np.eye(2), np.diag([0.5, 3]), 20_000, count, rho)
+    # Extrapolating to the end of the decay multiplies the error by about this much.
+    slack = Z / 20_000**0.5 * 2 * abs(rho) ** (count / 2) / (1 - abs(rho) ** (count / 2))
+    assert_variances(mgp.calibration(fit), 1, np.array([0.5, 3]), 20_000, slack)
+
+
+def test_a_chain_that_barely_moves_is_refused():
+    with pytest.raises(mgp.DataError, match="draws_per_bag"):
+        mgp.calibration(bagged_fit(np.eye(1), np.eye(1), 4000, 5, 0.95))
+
+
+def test_the_monte_carlo_interval_covers():
+    table = mgp.calibration(bagged_fit(np.eye(300), 2 * np.eye(300), 400, 5, 0.3))
+    truth = 2 * stats.norm.cdf(1.96 / 2**0.5) - 1
+    share = np.mean((table["coverage_low"] < truth) & (truth < table["coverage_high"]))
+    assert abs(share - 0.95) < Z * np.sqrt(0.95 * 0.05 / 300)
+
+
+def test_the_shape_of_two_unequal_variances():
+    y = np.random.default_rng(0).normal(size=(400, 2))
+    y = (y - y.mean(0)) @ np.linalg.inv(np.linalg.cholesky(np.cov(y.T))).T * [1, 3]
+    joint = mgp.joint_calibration(mgp.bag(NUTS(location), 2000).run(KEY, y))
+    error = Z * np.sqrt(4 / 2000)
+    np.testing.assert_allclose(joint.eigenvalues, [9, 1], 1.5 * error)
+    assert joint.coverage[0.95] == pytest.approx(0.534, abs=0.27 * error)
+    exact = joint.from_eigenvalues(0.168 * np.array([9, 1])).coverage[[0.5, 0.8, 0.9, 0.95, 0.99]]
+    np.testing.assert_allclose(exact, [0.625, 0.843, 0.913, 0.950, 0.986], atol=0.003)
+
+
+def test_fits_that_hold_no_answer_are_refused():
+    method = mgp.MGP(GaussianMean())
+    bagged = mgp.bag(method).run(KEY, Y)
+    for fit, message in [
+        (method.run(KEY, Y), "mgp.bag"),
+        (mgp.tighten(bagged), "mgp.bag"),
+        ({"bMGP": bagged}, "one bagged fit"),
+        (bagged.isel(draw=slice(100)), "sliced"),
+        (mgp.bag(method, 400, 1).run(KEY, Y), "too few"),
+    ]:
+        with pytest.raises(mgp.DataError, match=message):
+            mgp.calibration(fit)

@@ -1,0 +1,50 @@
+"""Models and bagged fits whose two variances are known."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from numpyro_mgp.draws import Draws
+from numpyro_mgp.output.inference_data import to_inference_data
+
+
+def location(y):
+    """Half the squared distance as a loss, under a flat prior."""
+    flat = dist.ImproperUniform(dist.constraints.real, (), y.shape[1:])
+    theta = numpyro.sample("theta", flat)
+    numpyro.factor("loss", -0.5 * ((y - theta) ** 2).reshape(len(y), -1).sum(1))
+
+
+def random_intercepts(group, x, y):
+    mu = numpyro.sample("mu", dist.Normal(0, 10))
+    slope = numpyro.sample("slope", dist.Normal(0, 10))
+    with numpyro.plate("groups", group.max() + 1):
+        z = numpyro.sample("z", dist.Normal(0, 1))
+        level = numpyro.deterministic("level", mu + numpyro.param("tau", 1.0) * z)
+    numpyro.sample("y", dist.Normal(level[group] + slope * x, 1), obs=y)
+
+
+def grouped_data(num_groups=60, size=4):
+    """Slopes vary between groups, which `random_intercepts` denies."""
+    rng = np.random.default_rng(0)
+    group, x = np.repeat(np.arange(num_groups), size), rng.normal(size=num_groups * size)
+    level, slope = rng.normal(size=(2, num_groups))[:, group]
+    return group, x, level + slope * x + rng.normal(size=len(x))
+
+
+def bagged_fit(model, sampling, num_bags, draws_per_bag, rho=0.0):
+    """Each bag is a stationary Gaussian AR(1) chain of this covariance, about its own centre."""
+    rng, zero = np.random.default_rng(0), np.zeros(len(model))
+    steps = rng.multivariate_normal(zero, model, (draws_per_bag, num_bags))
+    for t in range(1, draws_per_bag):
+        steps[t] = rho * steps[t - 1] + np.sqrt(1 - rho**2) * steps[t]
+    values = (steps + rng.multivariate_normal(zero, sampling, num_bags)).swapaxes(0, 1)
+    n = 10**6
+    attrs = {"method": "BayesBag", "num_bags": num_bags, "draws_per_bag": draws_per_bag}
+    attrs |= {"thinning": 1, "unit": "rows", "num_strata": 1, "num_parameters": len(model)}
+    draws = Draws(
+        {"theta": values.reshape(-1, len(model))},
+        {"bag": np.repeat(np.arange(num_bags), draws_per_bag)},
+        attrs=attrs | {"size": n, "num_units": n, "num_rows": n},
+    )
+    return to_inference_data(draws, 4, None, None)
