@@ -14,34 +14,53 @@ from numpyro_mgp.methods.gibbs import Gibbs
 from numpyro_mgp.methods.gpc import GPC
 from numpyro_mgp.methods.mgp import MGP
 from numpyro_mgp.methods.sandwich import Sandwich
+from numpyro_mgp.model.tilt import ClassWeights, ExponentialTilt, tilt
+from numpyro_mgp.output.band_plot import plot_bands
 from numpyro_mgp.output.calibration_plot import plot_calibration
 from numpyro_mgp.output.plots import plot_intervals, plot_regions
 from numpyro_mgp.output.study_plots import plot_coverage, plot_paths
 from numpyro_mgp.output.summary import summary
+from numpyro_mgp.prediction.bands import bands, evaluate_bands
+from numpyro_mgp.prediction.conformal import SplitConformal
+from numpyro_mgp.prediction.full_conformal import FullConformal
+from numpyro_mgp.prediction.label_shift import LabelShift
+from numpyro_mgp.prediction.new_groups import NewGroups
+from numpyro_mgp.prediction.predict import predict
 
 __all__ = [
     "GPC",
     "MGP",
     "Bayes",
+    "ClassWeights",
     "DataError",
+    "ExponentialTilt",
+    "FullConformal",
     "Gibbs",
+    "LabelShift",
     "ModelError",
+    "NewGroups",
     "ReliabilityWarning",
     "Sandwich",
+    "SplitConformal",
     "bag",
+    "bands",
     "calibration",
     "compare",
     "coverage",
     "describe",
     "engines",
+    "evaluate_bands",
     "functionals",
     "joint_calibration",
     "oob_score",
+    "plot_bands",
     "plot_calibration",
     "plot_coverage",
     "plot_intervals",
     "plot_paths",
     "plot_regions",
+    "predict",
     "summary",
     "tighten",
+    "tilt",
 ]

@@ -42,7 +42,7 @@ class Draws:
     coords: Mapping[str, Any] = field(default_factory=dict)
     variable_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Further groups, which hold no draws: for each variable, its dimension and values.
-    tables: Mapping[str, Mapping[str, tuple[str, np.ndarray]]] = field(default_factory=dict)
+    tables: Mapping[str, Mapping[str, tuple[Any, np.ndarray]]] = field(default_factory=dict)
 
     def without_role(self, role: str) -> "Draws":
         hidden = {name for name, attrs in self.variable_attrs.items() if attrs["role"] == role}
@@ -50,6 +50,11 @@ class Draws:
 
     def with_attrs(self, **attrs: Any) -> "Draws":
         return replace(self, attrs={**self.attrs, **attrs})
+
+
+def saved_name(name: str) -> str:
+    """``handlers.scope`` joins names with a slash, which netCDF reads as a group."""
+    return name.replace("/", ".")
 
 
 class Sampler(Protocol):

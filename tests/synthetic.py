@@ -48,3 +48,25 @@ def bagged_fit(model, sampling, num_bags, draws_per_bag, rho=0.0):
         attrs=attrs | {"size": n, "num_units": n, "num_rows": n},
     )
     return to_inference_data(draws, 4, None, None)
+
+
+def linear(X, y=None):
+    """Unit noise and unit prior variance, so that `conjugate_fit` is its posterior."""
+    beta = numpyro.sample("beta", dist.Normal(0, 1).expand([X.shape[1]]).to_event(1))
+    numpyro.sample("y", dist.Normal(numpyro.deterministic("mu", X @ beta), 1), obs=y)
+
+
+def conjugate(X, y):
+    covariance = np.linalg.inv(X.T @ X + np.eye(X.shape[1]))
+    return covariance @ X.T @ y, covariance
+
+
+def conjugate_fit(X, y, count=2000):
+    beta = np.random.default_rng(0).multivariate_normal(*conjugate(X, y), count)
+    return fit_of({"beta": beta}, y)
+
+
+def fit_of(posterior, y=(0.0, 0.0, 0.0)):
+    """A fit with these draws, as another library might make it."""
+    posterior = {name: np.asarray(x, float) for name, x in posterior.items()}
+    return to_inference_data(Draws(posterior, observed_data={"y": np.asarray(y)}), 1, None, None)

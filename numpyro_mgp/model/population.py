@@ -14,7 +14,7 @@ from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.likelihood import check_simulable, rows_first
 from numpyro_mgp.model.rows import data_arrays
 from numpyro_mgp.model.serial import columns
-from numpyro_mgp.model.sites import Site, constrain, read_site, trace_model
+from numpyro_mgp.model.sites import Site, constrain, mean_of, read_site, simulate, trace_model
 from numpyro_mgp.model.structure import Structure
 from numpyro_mgp.population import NUM_REPLICATES, Arrays, Population
 
@@ -31,7 +31,7 @@ class ModelPopulation(Population):
 
         def means(key: jax.Array) -> Arrays:
             sites = self._sites(call, key)
-            return {name: self._by_row(name, _mean(site, key)) for name, site in sites.items()}
+            return {name: self._by_row(name, mean_of(site, key)) for name, site in sites.items()}
 
         if not self._structure.local_sites:
             return means(self._key)
@@ -53,7 +53,7 @@ class ModelPopulation(Population):
         """A new outcome for every observed row."""
         sites = self._sites(self.call, key)
         return {
-            name: self._by_row(name, _simulate(site, jax.random.fold_in(key, i + 2)))
+            name: self._by_row(name, simulate(site, jax.random.fold_in(key, i + 2)))
             for i, (name, site) in enumerate(sites.items())
         }
 
@@ -83,24 +83,6 @@ class ModelPopulation(Population):
             new = simulated[name].reshape(-1, *observed.shape[1:])
             outcomes[name] = jnp.concatenate([observed, new])
         return outcomes
-
-
-def _simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
-    base = site.base
-    extra = len(site.shape) - len(base.batch_shape)
-    if site.shape[extra:] == base.batch_shape:
-        return families.sample(base, key, shape + site.shape[:extra])
-    return base.expand(site.shape).sample(key, shape)
-
-
-def _mean(site: Site, key: jax.Array) -> jax.Array:
-    if families.is_enumerable(site.base):
-        values, weights = families.nodes(site.base, jnp.zeros(site.shape))
-        return jnp.sum(values * weights, 0)
-    try:
-        return jnp.broadcast_to(site.base.mean, site.shape + site.base.event_shape)
-    except NotImplementedError:
-        return _simulate(site, jax.random.fold_in(key, 1), (NUM_REPLICATES,)).mean(0)
 
 
 def check_population(structure: Structure, finite: bool) -> None:

@@ -101,11 +101,11 @@ class Probe:
 
     def codes_to_terms(self, codes: np.ndarray) -> np.ndarray:
         """For each term, the bitwise OR of the codes of the parameters that move it."""
-        return _carry(self.moved_by, codes, len(self.values))
+        return carry(self.moved_by, codes, len(self.values))
 
     def codes_to_parameters(self, codes: np.ndarray) -> np.ndarray:
         """For each parameter, the bitwise OR of the codes of the terms that it moves."""
-        return _carry(self.moving, codes, self.model.size)
+        return carry(self.moving, codes, self.model.size)
 
     @cached_property
     def _jitter(self) -> np.ndarray:
@@ -114,7 +114,7 @@ class Probe:
         return np.random.default_rng(0).uniform(1, 2, size)
 
 
-def _carry(reach: Any, codes: np.ndarray, size: int) -> np.ndarray:
+def carry(reach: Any, codes: np.ndarray, size: int) -> np.ndarray:
     result = np.zeros(size, np.uint64)
     used = int(np.bitwise_or.reduce(codes))
     for bit in (np.uint64(1 << b) for b in range(64) if used >> b & 1):

@@ -13,6 +13,7 @@ from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
 from numpyro_mgp.errors import ModelError, check_memory, warn
 from numpyro_mgp.large_sample import too_small
+from numpyro_mgp.model import fingerprint
 from numpyro_mgp.model.influence import prior_pull
 from numpyro_mgp.model.out_of_bag import score_units, why_no_score
 from numpyro_mgp.model.population import ModelPopulation, check_population
@@ -161,7 +162,7 @@ class ModelSampler:
             {name: _by_event(x, model.sites[name].event_ndim) for name, x in terms.items()},
             {name: model.outcomes[name] for name in model.outcomes},
             {name: site.plates for name, site in model.sites.items()},
-            attrs,
+            {**attrs, "inputs": fingerprint.to_attr(model.given)},
             variable_attrs=self._variable_attrs(positions, values),
         )
         return self._with_bag_reports(seed, bags, positions, draws) if bags else draws

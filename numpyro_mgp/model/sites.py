@@ -14,10 +14,12 @@ from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import Messenger
 
 from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.model import families
 from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.negative_binomial import streamlined
 
 Message = dict[str, Any]
+_NUM_SIMULATED = 256  # outcomes, for a mean that has no formula
 
 
 class Site(NamedTuple):
@@ -67,6 +69,12 @@ def trace_model(
             raise _discrete_error(call, msg["name"])
         return latent_fn(msg)
 
+    return run_model(call, substitute_fn, rng_key)
+
+
+def run_model(
+    call: Call, substitute_fn: Callable[[Message], Any], rng_key: Any
+) -> dict[str, Message]:
     # `block` keeps these runs from any handlers that the caller has open.
     with handlers.block(), handlers.trace() as trace, _Control():
         model = handlers.substitute(call.model, substitute_fn=substitute_fn)
@@ -119,6 +127,24 @@ def read_site(msg: Message) -> Site:
     elif isinstance(fn, dist.CategoricalLogits | dist.CategoricalProbs):
         value = jnp.asarray(value, int)  # labels read from a file are often floats
     return Site(streamlined(fn), value, shape, mask, scale, outer.event_dim - fn.event_dim)
+
+
+def simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
+    base = site.base
+    extra = len(site.shape) - len(base.batch_shape)
+    if site.shape[extra:] == base.batch_shape:
+        return families.sample(base, key, shape + site.shape[:extra])
+    return base.expand(site.shape).sample(key, shape)
+
+
+def mean_of(site: Site, key: jax.Array) -> jax.Array:
+    if families.is_enumerable(site.base):
+        values, weights = families.nodes(site.base, jnp.zeros(site.shape))
+        return jnp.sum(values * weights, 0)
+    try:
+        return jnp.broadcast_to(site.base.mean, site.shape + site.base.event_shape)
+    except NotImplementedError:
+        return simulate(site, jax.random.fold_in(key, 1), (_NUM_SIMULATED,)).mean(0)
 
 
 def standard_log_prob(site: Site, standardised: jax.Array) -> jax.Array:

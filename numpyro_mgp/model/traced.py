@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from numpyro_mgp.model.sites import (
 )
 from numpyro_mgp.runtime import float_dtype
 from numpyro_mgp.tracing import Program
+
+Result = TypeVar("Result")
 
 
 class SiteInfo(NamedTuple):
@@ -52,6 +54,7 @@ class Latent:
 @dataclass(frozen=True)
 class TracedModel:
     call: Call
+    given: Call  # before its arguments were converted
     latents: Mapping[str, Latent]
     sites: Mapping[str, SiteInfo]
     prior_mean: np.ndarray
@@ -118,11 +121,15 @@ class TracedModel:
 
 
 def trace_call(call: Call) -> TracedModel:
-    """Trace the model on the first form of its arguments that it accepts."""
+    return replace(on_first_form(call, _trace), given=call)
+
+
+def on_first_form(call: Call, attempt: Callable[[Call], Result]) -> Result:
+    """Try the model on each form of its arguments, until it accepts one."""
     errors = []
     for form in call.forms():
         try:
-            return _trace(form)
+            return attempt(form)
         except Exception as failure:
             errors.append(failure)
     error = next((e for e in errors if isinstance(e, ModelError | DataError)), errors[0])
@@ -181,7 +188,7 @@ def _trace(call: Call) -> TracedModel:
     )
     mean = np.concatenate([np.ravel(x) for x in start.fold().constants.values()])
     mean = np.where(np.isfinite(mean), mean, 0)
-    return TracedModel(call, latents, sites, mean, source, source.fold())
+    return TracedModel(call, call, latents, sites, mean, source, source.fold())
 
 
 def _tables(
@@ -199,7 +206,7 @@ def _tables(
         if msg["type"] == "deterministic":
             for label, value in _leaves(name, msg["value"]):
                 tables["values"][label] = jnp.asarray(value)
-                sites[label] = SiteInfo("deterministic", _plates(msg, jnp.ndim(value)))
+                sites[label] = SiteInfo("deterministic", plate_names(msg, jnp.ndim(value)))
         if msg["type"] != "sample":
             continue
         site = read_site(msg)
@@ -225,7 +232,7 @@ def _tables(
         batch_ndim = len(site.shape) - site.event_ndim
         sites[name] = SiteInfo(
             kind,
-            _plates(msg, batch_ndim),
+            plate_names(msg, batch_ndim),
             type(site.base),
             site.shape,
             site.event_ndim,
@@ -243,7 +250,7 @@ def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
     ]
 
 
-def _plates(msg: Message, batch_ndim: int) -> dict[int, str]:
+def plate_names(msg: Message, batch_ndim: int) -> dict[int, str]:
     frames = msg["cond_indep_stack"]
     shape = getattr(msg["value"], "shape", ())
     axes = {batch_ndim + frame.dim: frame for frame in frames}

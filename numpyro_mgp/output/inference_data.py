@@ -8,7 +8,7 @@ import arviz as az
 import numpy as np
 import xarray as xr
 
-from numpyro_mgp.draws import Draws
+from numpyro_mgp.draws import Draws, saved_name
 from numpyro_mgp.errors import DataError
 
 FORMAT_VERSION = 1
@@ -20,11 +20,13 @@ def to_inference_data(
     num_chains: int,
     coords: Mapping[str, Any] | None,
     dims: Mapping[str, Sequence[str]] | None,
+    main: str = "posterior",
 ) -> Any:
+    """``main`` names the group for ``draws.posterior``, which may hold predictions."""
     coords = {**draws.coords, **(coords or {})}
-    labels = {_safe(dim): np.asarray(values) for dim, values in coords.items()}
-    named = {_safe(k): [v] if isinstance(v, str) else v for k, v in (dims or {}).items()}
-    taken = {*map(_safe, [*draws.posterior, *draws.observed_data]), *_SAMPLE_DIMS}
+    labels = {saved_name(dim): np.asarray(values) for dim, values in coords.items()}
+    named = {saved_name(k): [v] if isinstance(v, str) else v for k, v in (dims or {}).items()}
+    taken = {*map(saved_name, [*draws.posterior, *draws.observed_data]), *_SAMPLE_DIMS}
 
     def dataset(arrays: Mapping[str, np.ndarray], group: str) -> xr.Dataset:
         variables, sampled = {}, group != "observed_data"
@@ -32,8 +34,8 @@ def to_inference_data(
         steps = ["step"] if group == "paths" else []
         for name, array in arrays.items():
             shape = array.shape[1:] if sampled else array.shape
-            given, plates = named.get(_safe(name), ()), draws.plates.get(name, {})
-            own = steps + _dims(_safe(name), len(shape) - len(steps), given, plates, taken)
+            given, plates = named.get(saved_name(name), ()), draws.plates.get(name, {})
+            own = steps + _dims(saved_name(name), len(shape) - len(steps), given, plates, taken)
             for dim, size in zip(own, shape, strict=True):
                 expected = sizes.setdefault(dim, len(labels[dim]) if dim in labels else size)
                 if size != expected:
@@ -44,7 +46,7 @@ def to_inference_data(
             if sampled:
                 array, own = (array.reshape(num_chains, -1, *shape), [*_SAMPLE_DIMS, *own])
             attrs = draws.variable_attrs.get(name) if group == "posterior" else None
-            variables[_safe(name)] = own, array, attrs
+            variables[saved_name(name)] = own, array, attrs
         lengths = {
             d: n for own, x, _ in variables.values() for d, n in zip(own, x.shape, strict=True)
         }
@@ -62,7 +64,7 @@ def to_inference_data(
         for name in ("posterior", "sample_stats", "log_likelihood", "observed_data", "paths")
         if (arrays := getattr(draws, name))
     }
-    groups["posterior"].attrs.update(draws.attrs)
+    groups = {main: groups.pop("posterior").assign_attrs(draws.attrs), **groups}
     return from_groups(groups | {k: xr.Dataset(x, attrs=library) for k, x in draws.tables.items()})
 
 
@@ -78,17 +80,12 @@ def group_of(fit: Any, name: str = "posterior") -> xr.Dataset:
     return group.to_dataset() if isinstance(group, xr.DataTree) else group
 
 
-def _safe(name: str) -> str:
-    """``handlers.scope`` joins names with a slash, which netCDF reads as a group."""
-    return name.replace("/", ".")
-
-
 def _dims(
     name: str, ndim: int, given: Sequence[str], plates: Mapping[int, str], taken: set[str]
 ) -> list[str]:
     """The user's names for the first axes, then those of plates, then ArviZ's defaults."""
-    dims = [_safe(dim) for dim in given[:ndim]]
+    dims = [saved_name(dim) for dim in given[:ndim]]
     for axis in range(len(dims), ndim):
-        plate = _safe(plates.get(axis, "chain"))
+        plate = saved_name(plates.get(axis, "chain"))
         dims.append(f"{name}_dim_{axis}" if plate in taken or plate in dims else plate)
     return dims

@@ -1,0 +1,1 @@
+"""Predictions from any fit: draws, conformal sets and bands for new groups."""

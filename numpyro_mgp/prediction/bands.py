@@ -1,0 +1,123 @@
+"""Bands around new groups' predictions, and how they fare on held-out groups."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from numpyro_mgp.errors import DataError, check_positive
+from numpyro_mgp.model.inputs import as_arrays
+from numpyro_mgp.output.fits import VarNames, check_prob
+from numpyro_mgp.output.inference_data import group_of
+
+
+def bands(
+    prediction: Any,
+    var_names: VarNames = None,
+    *,
+    prob: float = 0.9,
+    multiplier: float | None = None,
+) -> pd.DataFrame:
+    """Pointwise and simultaneous bands for what `NewGroups` predicted.
+
+    A simultaneous band is the pointwise one, widened about the median until it holds all of
+    a group's rows in all the chosen variables with probability ``prob``.
+
+    Args:
+        var_names: outcomes, or their noiseless ``<site>_mean``; by default, all outcomes.
+        multiplier: widen by this, from `evaluate_bands`, and not by what the model implies.
+
+    Returns:
+        By (variable, row): ``group``, ``given``, ``median``, ``lower``, ``upper``,
+        ``simultaneous_lower`` and ``simultaneous_upper``.
+    """
+    table, draws = _pointwise(prediction, var_names, prob)
+    if multiplier is None:
+        worst = pd.DataFrame(_deviations(table, draws).T).groupby(table["group"].values).max()
+        factor = worst.quantile(prob, axis=1, interpolation="higher")[table["group"]].values
+    else:
+        check_positive("multiplier", multiplier)
+        factor = multiplier
+    return table.drop(columns=["down", "up"]).assign(
+        simultaneous_lower=table["median"] - factor * table["down"],
+        simultaneous_upper=table["median"] + factor * table["up"],
+    )
+
+
+class Evaluation(NamedTuple):
+    """``multiplier`` is NaN if there are too few groups for the level."""
+
+    summary: pd.DataFrame  # the mean over groups of each score, and its standard error
+    by_group: pd.DataFrame
+    multiplier: float
+
+
+def evaluate_bands(
+    prediction: Any, truth: Mapping[str, Any], *, prob: float = 0.9, multiplier: float | None = None
+) -> Evaluation:
+    """Score `bands` on held-out groups, each of which counts once.
+
+    Args:
+        truth: each variable's true values. NaN, and outcomes that were given, are skipped.
+
+    Returns:
+        ``pointwise``, a group's share of rows in their band, and ``simultaneous``, whether
+        all were in that band. With the ``multiplier``, `bands` holds all the rows of a further
+        such group with probability at least ``prob``, even if the model is wrong.
+    """
+    names, rows = list(truth), _pointwise(prediction, list(truth), prob)[0]
+    table = bands(prediction, names, prob=prob, multiplier=multiplier)
+    values = [np.asarray(as_arrays(truth[name]), float).ravel() for name in names]
+    for name, x in zip(names, values, strict=True):
+        if len(x) != len(table.loc[name]):
+            raise DataError(
+                f"The truth for '{name}' has {len(x)} rows. Pass {len(table.loc[name])}."
+            )
+    y = np.concatenate(values)
+    scores = table[["group"]].assign(
+        pointwise=(table["lower"] <= y) & (y <= table["upper"]),
+        simultaneous=(table["simultaneous_lower"] <= y) & (y <= table["simultaneous_upper"]),
+        deviation=_deviations(rows, y),
+    )[~np.isnan(y) & ~table["given"]]
+    if scores.empty:
+        raise DataError("Every true value is NaN or was given to `predict`. Hold some out.")
+    by_group = scores.groupby("group").agg(
+        {"pointwise": "mean", "simultaneous": "all", "deviation": "max"}
+    )
+    summary = by_group[["pointwise", "simultaneous"]].astype(float).agg(["mean", "sem"]).T
+    rank = int(np.ceil((len(by_group) + 1) * prob - 1e-9))
+    needed = np.append(np.sort(by_group["deviation"]), np.nan)[min(rank - 1, len(by_group))]
+    return Evaluation(summary.set_axis(["coverage", "se"], axis=1), by_group, float(needed))
+
+
+def _pointwise(
+    prediction: Any, var_names: VarNames, prob: float
+) -> tuple[pd.DataFrame, np.ndarray]:
+    check_prob(prob)
+    if "predictions_constant_data" not in prediction:
+        raise DataError("Pass what `NewGroups.predict` returns.")
+    drawn, known = (group_of(prediction, x) for x in ("predictions", "predictions_constant_data"))
+    sites = [str(name).removesuffix("_group") for name in known if str(name).endswith("_group")]
+    tables, columns = {}, []
+    for name in [var_names] if isinstance(var_names, str) else var_names or sites:
+        site = name if name in sites else name.removesuffix("_mean")
+        if site not in sites:
+            raise DataError(f"'{name}' is not one of the outcomes {sites}, or `<outcome>_mean`.")
+        draws = np.concatenate(drawn[name].values).astype(float)
+        columns.append(draws := draws.reshape(len(draws), -1))
+        group, given = (known[f"{site}_{x}"].values.ravel() for x in ("group", "given"))
+        width = draws.shape[1] // len(group)
+        lower, median, upper = np.quantile(draws, [(1 - prob) / 2, 0.5, (1 + prob) / 2], axis=0)
+        # Counts can have a median at the end of their interval.
+        down, up = np.maximum([median - lower, upper - median], draws.std(0) / 4 + 1e-30)
+        values = {"group": group.repeat(width), "given": given.repeat(width) * (name == site) > 0}
+        values |= {"median": median, "lower": lower, "upper": upper, "down": down, "up": up}
+        tables[name] = pd.DataFrame(values)
+    return pd.concat(tables, names=["variable", "row"]), np.concatenate(columns, 1)
+
+
+def _deviations(table: pd.DataFrame, values: np.ndarray) -> np.ndarray:
+    """How many times its side of the pointwise band each value lies from the median."""
+    gaps = values - table["median"].values
+    return np.maximum(gaps / table["up"].values, -gaps / table["down"].values)

@@ -1,0 +1,213 @@
+"""Conformal Bayes: sets of high predictive density, with a threshold that the data set."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from numpyro_mgp.errors import DataError, check_count, warn
+from numpyro_mgp.model import fingerprint
+from numpyro_mgp.model.inputs import Call
+from numpyro_mgp.output.fits import check_prob
+from numpyro_mgp.prediction.grid import candidates, log_mean_weight
+from numpyro_mgp.prediction.predictive import Predictive
+from numpyro_mgp.prediction.rows import Rows, read_fit
+from numpyro_mgp.prediction.sets import Member, PredictionSets, chosen_columns, find_ends
+
+# Equal densities from separate programs differ by rounding, and ties must count as ties.
+TIE = 2e-5
+_ROUGH_DRAWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    site: str
+    inputs: Any  # the fingerprint of the arguments
+    conformity: np.ndarray  # each row's log predictive density, tilted or not, in rising order
+    weights: np.ndarray  # in that order
+    order: np.ndarray  # their row numbers
+    extra: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Conformal:
+    """What split and full conformal prediction share."""
+
+    model: Any
+    fit: Any
+    prob: float = 0.9
+    label_weight: Callable[[Any], Any] | None = None
+    _: KW_ONLY
+    plug_in: bool = False
+    site: str | None = None
+    calibration: Calibration | None = None
+
+    def __post_init__(self) -> None:
+        check_prob(self.prob)
+        if not (self.label_weight is None or callable(self.label_weight)):
+            raise DataError("`label_weight` is not a function. Pass w(y), as `ClassWeights` is.")
+
+    def _predictive(self, args: Any, kwargs: Any) -> Predictive:
+        site = self.site
+        if self.calibration:
+            call = fingerprint.align(self._call(args, kwargs), self.calibration.inputs)
+            args, kwargs, site = call.args, call.kwargs, self.calibration.site
+        return Predictive.create(Rows.read(self.model, read_fit(self.fit), args, kwargs), site)
+
+    def _call(self, args: Any, kwargs: Any) -> Call:
+        return Call(getattr(self.model, "model", self.model), args, kwargs)
+
+    def _calibration(
+        self, predictive: Predictive, scores: np.ndarray, args: Any, kwargs: Any
+    ) -> Calibration:
+        y, mask = predictive.labels()
+        needed = int(np.ceil(self.prob / (1 - self.prob) - 1e-9))
+        if mask.sum() < needed:
+            raise DataError(
+                f"There are {mask.sum()} rows to calibrate on, and a level of {self.prob} needs "
+                f"{needed}. Pass more rows, or lower `prob`."
+            )
+        order = np.flatnonzero(mask)[np.argsort(scores[mask])]
+        weights = self.weigh(y[order], np.ones(len(order), bool))
+        if not 0 < weights.sum() < np.inf:
+            raise DataError(
+                f"`label_weight` sums to {weights.sum()} over the calibration rows. Make it "
+                "finite and positive there; centring the outcome avoids an overflow."
+            )
+        if (effective := 1 / np.sum((weights / weights.sum()) ** 2)) < needed - 1e-6:
+            raise DataError(
+                f"Under `label_weight` the {len(order)} rows are worth {effective:.1f}, and a "
+                f"level of {self.prob} needs {needed}. Pass more rows, or clip the weights."
+            )
+        inputs = fingerprint.fingerprint(self._call(args, kwargs))
+        return Calibration(predictive.site, inputs, scores[order], weights, order)
+
+    def weigh(self, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
+        """w(y) for the ``possible`` values, and 0 for the rest."""
+        weights = possible.astype(float)
+        if self.label_weight is None or not possible.any():
+            return weights
+        with np.errstate(all="ignore"):
+            found = np.asarray(self.label_weight(self._as_labels(y[possible])), float)
+        if found.shape not in ((), (possible.sum(),)) or not (found >= 0).all():
+            raise DataError(
+                "`label_weight` gave NaN or negative values, or the wrong shape. It must take "
+                "an array of outcomes and return a weight of at least 0 for each."
+            )
+        weights[possible] = found
+        return weights
+
+    @staticmethod
+    def _as_labels(y: np.ndarray) -> np.ndarray:
+        """Small whole numbers as integers, which can index a table of class weights."""
+        return y.astype(int) if (y == y.round()).all() and 0 <= y.min() <= y.max() < 1000 else y
+
+    def accepts(self, below: np.ndarray, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
+        """The test, given the weight of the calibration rows that conform no better than y."""
+        assert self.calibration is not None
+        own = 0 if self.plug_in else np.minimum(self.weigh(y, possible), 1e300)
+        share = (below + own) / (self.calibration.weights.sum() + own)
+        return possible & (share > 1 - self.prob + 1e-12)
+
+    def _ranked(self, scores: np.ndarray, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
+        assert self.calibration is not None
+        totals = np.append(0, np.cumsum(self.calibration.weights))
+        ranks = np.searchsorted(self.calibration.conformity, scores + TIE, side="right")
+        return self.accepts(totals[ranks], y, possible)
+
+    def _new_rows(self, args: Any, kwargs: Any) -> Predictive:
+        if self.calibration is None:
+            raise DataError("Nothing is calibrated yet. Call `predict` on `calibrate`'s result.")
+        return self._predictive(args, kwargs)
+
+    def _sets(
+        self, predictive: Predictive, member: Member, tilt: Any, precision: float
+    ) -> PredictionSets:
+        """A rough density on a fine grid shows where the costly test must look."""
+        grid, outcome = candidates(predictive), predictive.outcome
+        tolerance = precision * (grid[3 * len(grid) // 4] - grid[len(grid) // 4]) + 1e-30
+        if not outcome.num_classes:
+            density = predictive.log_density(grid, _ROUGH_DRAWS)
+            scores = tilt(density, grid)
+            grid = chosen_columns(
+                grid, _landmarks(scores, self._ranked(scores, grid, density > -np.inf))
+            )
+        if outcome.is_discrete:
+            tolerance = np.maximum(tolerance, 1e-3)
+        ends = find_ends(member, grid, tolerance, outcome.is_discrete, bool(outcome.num_classes))
+        return PredictionSets(ends, outcome.is_discrete, member)
+
+
+def _landmarks(scores: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """The grid's ends, the scores' peaks and valleys, and the values around each change."""
+    keep = np.zeros(scores.shape, bool)
+    with np.errstate(invalid="ignore"):
+        signs = np.sign(np.nan_to_num(np.diff(scores, axis=0)))
+    # A repeated value carries on the direction before it.
+    last = np.maximum.accumulate((signs != 0) * np.arange(len(signs))[:, None], 0)
+    signs = np.take_along_axis(signs, last, 0)
+    keep[1:-1] = signs[1:] * signs[:-1] < 0
+    changes = np.pad(inside[1:] != inside[:-1], ((2, 2), (0, 0)))
+    keep |= changes[:-3] | changes[1:-2] | changes[2:-1] | changes[3:]
+    keep[[0, -1]] = True
+    return keep
+
+
+@dataclass(frozen=True, eq=False)
+class SplitConformal(Conformal):
+    """Sets that cover at least ``prob`` of new outcomes, whether or not the model is right.
+
+    Args:
+        model, fit: any fit of the model, to rows other than those that calibrate.
+        label_weight: w(y), the target's density of the outcome over the source's, up to a factor.
+        plug_in: leave a candidate's own weight out of its threshold. That bounds the sets,
+            but covers only in large samples.
+        tilt_predictive: rank outcomes by the predictive times w(y), renormalised.
+        site: the outcome, if the model has several.
+        num_draws: the most draws to average the density over. Coverage holds for any.
+    """
+
+    _: KW_ONLY
+    tilt_predictive: bool = False
+    num_draws: int = 500
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("num_draws", self.num_draws)
+
+    def calibrate(self, /, *args: Any, **kwargs: Any) -> Self:
+        """A copy that is calibrated on these rows, which the fit must not have seen."""
+        predictive = replace(self, calibration=None)._predictive(args, kwargs)
+        y = predictive.labels()[0][None]
+        if predictive.rows.are_fitted:
+            raise DataError(
+                "These are the rows that the model was fitted to, so the sets would be too "
+                "small. Calibrate on held-out rows, or use `FullConformal`."
+            )
+        scores = self._tilt(predictive)(predictive.log_density(y, self.num_draws), y)[0]
+        if np.mean(scores[predictive.labels()[1]] == -np.inf) > (1 - self.prob) / 2:
+            warn("Many outcomes lie outside the model's support, where no set can cover them.")
+        return replace(self, calibration=self._calibration(predictive, scores, args, kwargs))
+
+    def predict(self, /, *args: Any, **kwargs: Any) -> PredictionSets:
+        """The sets for these rows. Leave out their outcomes, or pass None."""
+        predictive = self._new_rows(args, kwargs)
+        tilt = self._tilt(predictive)
+
+        def member(y: np.ndarray) -> np.ndarray:
+            density = predictive.log_density(y, self.num_draws)
+            return self._ranked(tilt(density, y), y, density > -np.inf)
+
+        return self._sets(predictive, member, tilt, precision=2e-4)
+
+    def _tilt(self, predictive: Predictive) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        if not self.tilt_predictive:
+            return lambda density, y: density
+        total = log_mean_weight(predictive, self.weigh, self.num_draws)
+
+        def tilt(density: np.ndarray, y: np.ndarray) -> np.ndarray:
+            weights = self.weigh(y, density > -np.inf).clip(1e-300, 1e300)
+            return density + np.log(weights) - total
+
+        return tilt

@@ -1,0 +1,127 @@
+"""Full conformal Bayes, by the add-one-in importance sampling of Fong and Holmes (2021)."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
+from numpyro_mgp.model.sites import read_site
+from numpyro_mgp.output.inference_data import group_of
+from numpyro_mgp.prediction.conformal import TIE, Conformal
+from numpyro_mgp.prediction.predictive import NO_KEY, Predictive
+from numpyro_mgp.prediction.rows import read_fit
+from numpyro_mgp.prediction.sets import PredictionSets
+from numpyro_mgp.runtime import float_dtype, parallel_map
+from numpyro_mgp.tracing import Program, run
+
+_MIN_ESS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class FullConformal(Conformal):
+    """Conformal sets that need no held-out rows: calibrate on the fitted ones.
+
+    Each candidate outcome joins the data by reweighting the draws, so the fit must be an
+    ordinary posterior. It takes `SplitConformal`'s ``label_weight``, ``plug_in`` and ``site``.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        read_fit(self.fit)
+        attrs = group_of(self.fit).attrs
+        method = attrs.get("method", "Bayes")
+        if method != "Bayes" and (method, attrs.get("engine")) != ("MGP", "PosteriorPredictive"):
+            raise ModelError(
+                f"The fit by {method} is not a Bayesian posterior, so reweighting by a row's "
+                "likelihood would not add that row. Use `SplitConformal`, or fit with `Bayes`."
+            )
+
+    def calibrate(self, /, *args: Any, **kwargs: Any) -> Self:
+        """A copy that is calibrated on these rows, which must be the fitted ones."""
+        predictive = replace(self, calibration=None)._predictive(args, kwargs)
+        y = predictive.labels()[0].astype(float_dtype())
+        _check_exchangeable(predictive)
+        replay = predictive.replay
+        check_memory(24 * replay.num_draws * len(y), "The likelihoods", "Use `SplitConformal`.")
+        terms = run(predictive.program, replay.draws, y, how=_terms, hot=True)
+        peaks = np.nan_to_num(terms.max(0), neginf=0)
+        densities = np.exp(terms - peaks)
+        with np.errstate(divide="ignore"):
+            scores = np.log(densities.mean(0, float)) + peaks
+        calibration = self._calibration(predictive, scores, args, kwargs)
+        order, weights = calibration.order, calibration.weights
+        extra = densities[:, order], peaks[order], (weights / weights.sum()).astype(y.dtype)
+        return replace(self, calibration=replace(calibration, extra=jax.device_put(extra)))
+
+    def predict(self, /, *args: Any, **kwargs: Any) -> PredictionSets:
+        """The sets for these rows, with the effective sample size at their ends."""
+        predictive = self._new_rows(args, kwargs)
+        assert self.calibration is not None
+        draws, fitted = jax.device_put(predictive.replay.draws), self.calibration.extra
+        width = sum(fitted[0].shape)
+        check_memory(32 * width * predictive.count, "These rows", "Pass fewer at a time.")
+        program, weights = predictive.program, self.calibration.weights
+
+        def reweighted(columns: np.ndarray) -> np.ndarray:
+            def one(y: np.ndarray) -> Any:
+                return run(
+                    program, draws, y.astype(float_dtype()), *fitted, how=_add_one_in, hot=True
+                )
+
+            return np.array(parallel_map(one, columns), float).swapaxes(0, 1)
+
+        def member(y: np.ndarray) -> np.ndarray:
+            share, count, ess = reweighted(y)
+            below = count if self.label_weight is None else share * weights.sum()
+            return self.accepts(below, y, ess > 0)
+
+        sets = self._sets(predictive, member, lambda density, y: density, precision=5e-3)
+        ends = np.array([sets.lower, sets.upper])
+        ess = np.where(np.isfinite(ends), reweighted(np.nan_to_num(ends))[2], np.nan)
+        # An end on the edge of the support may fall just outside it.
+        ess = np.fmin.reduce(np.where(ess > 0, ess, np.nan))
+        if (poor := ess < _MIN_ESS).any():
+            warn(
+                f"For {poor.sum()} rows, the first being row {poor.argmax()}, the reweighted draws "
+                f"are worth under {_MIN_ESS}. Fit with more draws, or use `SplitConformal`."
+            )
+        return replace(sets, ess=ess)
+
+
+def _check_exchangeable(predictive: Predictive) -> None:
+    """A new row must enter the posterior exactly as each fitted row did."""
+    replay, site = predictive.replay, predictive.site
+    if not predictive.rows.are_fitted:
+        raise DataError(
+            "These are not the rows that the model was fitted to. Pass those, or use "
+            "`SplitConformal` to calibrate on held-out rows."
+        )
+    scaled = replay.program(lambda trace, _: read_site(trace[site]).scale).shapes is not None
+    twins = [name for name, x in replay.outcomes.items() if x.shape == predictive.outcome.shape]
+    if scaled or len(twins) > 1:
+        raise ModelError(
+            f"Site '{site}' is scaled, or shares its rows with other outcomes, so its density "
+            "alone cannot add a row to the fit. Use `SplitConformal`."
+        )
+
+
+def _terms(program: Program, draws: Any, y: jax.Array) -> jax.Array:
+    return jax.vmap(lambda draw: program(draw, NO_KEY, y))(draws)
+
+
+def _add_one_in(
+    program: Program, draws: Any, y: Any, densities: Any, peaks: Any, shares: Any
+) -> Any:
+    """By row: the share and the number of fitted rows that conform no better, and the ESS."""
+    terms = _terms(program, draws, y)
+    peak = terms.max(0)
+    weights = jnp.exp(terms - jnp.where(peak > -jnp.inf, peak, 0))
+    squares = jnp.sum(weights**2, 0)
+    # Neither side is divided by the weights' total, which they share.
+    others = jnp.log(jnp.maximum(weights.T @ densities, 1e-37)) + peaks
+    below = others <= (jnp.log(squares) + peak + TIE)[:, None]
+    ess = weights.sum(0) ** 2 / jnp.maximum(squares, 1)
+    return below @ shares, below.sum(1), ess

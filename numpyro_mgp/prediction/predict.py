@@ -1,0 +1,99 @@
+"""Posterior predictive draws."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_mgp.draws import Draws, saved_name
+from numpyro_mgp.errors import check_memory
+from numpyro_mgp.model.replay import Replay, Trace
+from numpyro_mgp.model.sites import read_site, simulate
+from numpyro_mgp.output.inference_data import group_of, to_inference_data
+from numpyro_mgp.prediction.rows import Rows, read_fit
+from numpyro_mgp.runtime import Seed, key_data
+from numpyro_mgp.tracing import Program, map_in_batches
+
+
+def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Simulate the model's outcomes once for each of the fit's draws.
+
+    All after the fit goes to the model. Outcomes among them are simulated anew.
+
+    Returns:
+        For the fitted rows, or rows with outcomes, ``posterior_predictive`` and
+        ``observed_data``. For other rows, ``predictions``, with the deterministic sites too.
+    """
+    seed, saved = Seed.from_key(rng_key), read_fit(fit)
+    rows = Rows.read(model, saved, args, kwargs)
+    replay = rows.replay
+    observed = {k: x.value for k, x in rows.observed.items() if replay.outcomes[k].is_given}
+    dims, coords = {}, {}
+    if rows.are_fitted:
+        data = group_of(fit, "observed_data")
+        own = {k: data[saved_name(k)] for k in replay.outcomes if saved_name(k) in data}
+        own = {k: x for k, x in own.items() if x.shape == rows.observed[k].value.shape}
+        observed |= {name: x.values for name, x in own.items()}
+        dims = {name: list(map(str, x.dims)) for name, x in own.items()}
+        coords = {str(dim): labels.values for dim, labels in data.coords.items()}
+
+    def values(trace: Trace, key: jax.Array) -> dict[str, Any]:
+        return outcomes(replay, trace, key) | ({} if observed else deterministic(trace))
+
+    drawn = for_each_draw(replay, replay.program(values), seed)
+    group = "posterior_predictive" if observed else "predictions"
+    return labelled(fit, rows, group, drawn, Draws({}, observed_data=observed), coords, dims)
+
+
+def outcomes(replay: Replay, trace: Trace, key: jax.Array) -> dict[str, Any]:
+    keys = jax.random.split(key, len(replay.outcomes))
+    return {
+        # An outcome that was not given has been drawn, and later sites may depend on it.
+        name: simulate(read_site(trace[name]), own) if x.is_given else trace[name]["value"]
+        for (name, x), own in zip(replay.outcomes.items(), keys, strict=True)
+    }
+
+
+def deterministic(trace: Trace) -> dict[str, Any]:
+    values = {k: msg["value"] for k, msg in trace.items() if msg["type"] == "deterministic"}
+    return {name: x for name, x in values.items() if isinstance(x, jax.Array)}
+
+
+def for_each_draw(replay: Replay, program: Program, seed: Seed, index: Any = None) -> Any:
+    """Run a replay's program on the indexed draws, or on all."""
+    index = np.arange(replay.num_draws) if index is None else index
+    size = sum(x.size for x in jax.tree.leaves(program.shapes))
+    check_memory(8 * len(index) * size, "The predictions", "Pass fewer rows at a time.")
+    keys = key_data(seed.generator(), len(index))
+    return map_in_batches(program, len(index), lambda i: (replay.take(index[i]), keys[i]))
+
+
+def labelled(
+    fit: Any,
+    rows: Rows,
+    group: str,
+    drawn: Mapping[str, np.ndarray],
+    rest: Draws,
+    coords: Any = None,
+    dims: Any = None,
+) -> Any:
+    """InferenceData in the fit's chains. A masked row with no distribution gets NaN."""
+    drawn = dict(drawn)
+    for name, site in rows.observed.items():
+        if not site.is_defined.all():
+            usable = site.is_defined.reshape(
+                site.is_defined.shape + (1,) * (site.value.ndim - site.mask.ndim)
+            )
+            drawn[name] = np.where(usable, drawn[name], np.nan)
+    plates = {name: outcome.plates for name, outcome in rows.replay.outcomes.items()}
+    posterior = group_of(fit)
+    attrs = {k: x for k, x in posterior.attrs.items() if k == "method"} | dict(rest.attrs)
+    draws = Draws(
+        drawn,
+        observed_data=rest.observed_data,
+        plates=plates | dict(rest.plates),
+        attrs=attrs,
+        tables=rest.tables,
+    )
+    return to_inference_data(draws, posterior.sizes["chain"], coords, dims, group)

@@ -1,0 +1,124 @@
+"""The posterior predictive density of one outcome at each of some rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.model.fingerprint import is_numeric
+from numpyro_mgp.model.replay import Outcome, Replay, Trace, log_density
+from numpyro_mgp.model.sites import mean_of, read_site
+from numpyro_mgp.prediction.predict import for_each_draw, outcomes
+from numpyro_mgp.prediction.rows import Rows
+from numpyro_mgp.runtime import Seed, float_dtype, parallel_map
+from numpyro_mgp.tracing import Program, run
+
+NO_KEY = np.zeros(2, np.uint32)
+_BLOCK = 2**19  # the terms that one step of a sum over draws holds
+
+
+@dataclass(frozen=True)
+class Predictive:
+    rows: Rows
+    site: str
+
+    @classmethod
+    def create(cls, rows: Rows, site: str | None) -> "Predictive":
+        replay = rows.replay
+        sizes = {name: np.prod(x.shape + x.event_shape) for name, x in replay.outcomes.items()}
+        # A smaller observed site beside the outcome states a prior.
+        names = [name for name in sizes if sizes[name] == max(sizes.values())]
+        unseen = [name for name, x in replay.outcomes.items() if not x.is_given]
+        if site is None and len(unseen or names) == 1:
+            (site,) = unseen or names
+        if site is None or site not in sizes:
+            raise ModelError(f"Pass `site=` with the outcome to predict, one of {list(sizes)}.")
+        outcome = replay.outcomes[site]
+        if outcome.event_shape or sizes[site] != max(outcome.shape, default=1):
+            raise ModelError(
+                f"Site '{site}' has several values in each row, and a conformal set is for one. "
+                "Give each outcome a site of its own, or use `predict`."
+            )
+        arrays = filter(is_numeric, jax.tree.leaves(replay.call.arguments))
+        lengths = {len(x) for x in arrays} - {1}
+        for name, shape in replay.factors.items():
+            if shape and shape[0] in lengths:
+                raise ModelError(
+                    f"Site '{name}' adds a factor for rows of data, as censoring does, so site "
+                    f"'{site}' is not their whole likelihood. Use rows that are fully observed."
+                )
+        return cls(rows, site)
+
+    @property
+    def replay(self) -> Replay:
+        return self.rows.replay
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.replay.outcomes[self.site]
+
+    @property
+    def count(self) -> int:
+        return int(np.prod(self.outcome.shape))
+
+    @cached_property
+    def program(self) -> Program:
+        """A draw, a key and a value for each row -> their log densities."""
+
+        def terms(trace: Trace, _: Any, y: jax.Array) -> jax.Array:
+            found = log_density(read_site(trace[self.site]), y.reshape(self.outcome.shape)).ravel()
+            return jnp.where(jnp.isnan(found), -jnp.inf, found)
+
+        return self.replay.program(terms, jax.ShapeDtypeStruct((self.count,), float_dtype()))
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """The observed outcomes, and which of them no mask hides."""
+        y, mask, _, density = (x.ravel() for x in self.rows.observed[self.site])
+        if not self.outcome.is_given:
+            raise DataError(f"Site '{self.site}' is not observed. Pass these rows' outcomes.")
+        if (bad := mask & (~np.isfinite(y) | np.isnan(density))).any():
+            raise DataError(
+                f"Site '{self.site}' has {bad.sum()} NaN or infinite values, the first in row "
+                f"{bad.argmax()}. Remove those rows."
+            )
+        return y.astype(float), mask
+
+    def spaced(self, limit: int) -> np.ndarray:
+        """Up to ``limit`` draws, evenly spaced."""
+        total = self.replay.num_draws
+        return np.arange(min(limit, total)) * total // min(limit, total)
+
+    def log_density(self, columns: np.ndarray, num_draws: int) -> np.ndarray:
+        """The log of the mean density over draws, for values by (column, row)."""
+        index = self.spaced(num_draws)
+        blocks = -(-len(index) * self.count // _BLOCK)
+        # A divisor, so that the draws which are used do not depend on the rows.
+        blocks = next((k for k in range(blocks, len(index)) if len(index) % k == 0), len(index))
+        draws, program = jax.device_put(self.replay.take(index.reshape(blocks, -1))), self.program
+
+        def column(y: np.ndarray) -> np.ndarray:
+            return run(program, draws, y.astype(float_dtype()), how=_log_sum, hot=True)
+
+        return np.array(parallel_map(column, columns), float) - np.log(len(index))
+
+    def simulate(self, count: int) -> np.ndarray:
+        """Outcomes by (draw, row). They only place a grid, so they need no key of the user's."""
+        program = self.replay.program(lambda *x: outcomes(self.replay, *x)[self.site].ravel())
+        return for_each_draw(self.replay, program, Seed((0,)), np.resize(self.spaced(count), count))
+
+    def mean(self, num_draws: int) -> np.ndarray:
+        program = self.replay.program(lambda trace, key: mean_of(read_site(trace[self.site]), key))
+        means = for_each_draw(self.replay, program, Seed((0,)), self.spaced(num_draws))
+        return means.mean(0, float).ravel()
+
+
+def _log_sum(program: Program, draws: Any, y: jax.Array) -> jax.Array:
+    def block(draws: Any) -> jax.Array:
+        return jax.nn.logsumexp(jax.vmap(lambda draw: program(draw, NO_KEY, y))(draws), 0)
+
+    return jax.nn.logsumexp(lax.map(block, draws), 0)

@@ -1,0 +1,106 @@
+"""Prediction sets, found from a test of whether a value belongs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numpyro_mgp import tables
+from numpyro_mgp.errors import DataError
+from numpyro_mgp.model.inputs import as_arrays
+
+# Takes values by (column, row), and says which are in their row's set.
+Member = Callable[[np.ndarray], np.ndarray]
+_MAX_HALVINGS = 60
+
+
+@dataclass(frozen=True, eq=False)
+class PredictionSets:
+    """A set for each row. Empty ones have NaN for ``lower`` and ``upper``.
+
+    Attributes:
+        ends: by (row, piece, side), the closed intervals that make up each set, then NaN.
+            For counts and classes, a piece is the whole numbers in its interval.
+        ess: from `FullConformal`, the least effective sample size at each set's ends.
+    """
+
+    ends: np.ndarray
+    is_discrete: bool
+    _member: Member = field(repr=False)
+    ess: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @property
+    def lower(self) -> np.ndarray:
+        return self.ends[:, 0, 0]
+
+    @property
+    def upper(self) -> np.ndarray:
+        return np.fmax.reduce(self.ends[..., 1], 1)
+
+    @property
+    def size(self) -> np.ndarray:
+        """The total length of the pieces, or the number of values in them."""
+        return np.nansum(self.ends[..., 1] - self.ends[..., 0] + self.is_discrete, 1)
+
+    @property
+    def unbounded(self) -> np.ndarray:
+        return np.isinf(self.size)
+
+    @cached_property
+    def pieces(self) -> list[np.ndarray]:
+        """Each row's intervals."""
+        return [row[~np.isnan(row[:, 0])] for row in self.ends]
+
+    def contains(self, y: Any) -> np.ndarray:
+        """Whether each row's set holds its outcome, by the conformal test itself."""
+        values = tables.numbers("y", as_arrays(y)).ravel()
+        if len(values) not in (1, len(self)):
+            raise DataError(f"`y` has {len(values)} values. Pass one for each of {len(self)} rows.")
+        return self._member(np.broadcast_to(values, (1, len(self))))[0]
+
+
+def chosen_columns(grid: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    """Each row's kept values in order, padded by repeats of its last value in the grid."""
+    order = np.sort(np.where(keep, np.arange(len(grid))[:, None], len(grid) - 1), 0)
+    return np.take_along_axis(grid, order[: max(keep.sum(0).max(), 1)], 0)
+
+
+def find_ends(
+    member: Member, grid: np.ndarray, tolerance: np.ndarray, is_discrete: bool, is_complete: bool
+) -> np.ndarray:
+    """Bisect between neighbours in the grid of which one belongs.
+
+    A set that holds an outermost value is unbounded, unless the grid ``is_complete``.
+    """
+    inside = member(grid)
+    changes = inside[1:] != inside[:-1]
+    found = np.arange(max(changes.sum(0).max(), 1))[:, None] < changes.sum(0)
+    at = np.argsort(~changes, 0, kind="stable")[: len(found)]
+    left, right, opens = (np.take_along_axis(x, at, 0) for x in (grid, grid[1:], inside[1:]))
+    centre = np.median(grid, 0)
+    for _ in range(_MAX_HALVINGS):
+        slack = 1 if is_discrete else np.maximum(tolerance, 1e-4 * np.abs(left - centre))
+        if not len(columns := np.flatnonzero((found & (right - left > slack)).any(1))):
+            break
+        # Halving on the arcsinh scale crosses the far tails in a few steps.
+        scale, low, high = 1e3 * tolerance, left[columns], right[columns]
+        middle = np.arcsinh((low - centre) / scale) + np.arcsinh((high - centre) / scale)
+        middle = centre + scale * np.sinh(middle / 2)
+        if is_discrete:
+            middle = np.maximum(np.minimum(np.round(middle).clip(low + 1), high - 1), low)
+        past = member(middle) == opens[columns]
+        left[columns], right[columns] = np.where(past, low, middle), np.where(past, middle, high)
+    edges = np.where(opens, right, left) if is_discrete else (left + right) / 2
+    first, last = (
+        grid[[0, -1]] if is_complete else np.outer([-np.inf, np.inf], np.ones(len(centre)))
+    )
+    bounds = np.vstack([first, edges, last, last, last])
+    bounds[~np.vstack([inside[0], found, inside[-1], np.zeros((2, len(centre)), bool)])] = np.nan
+    pieces = max(int(np.sum(~np.isnan(bounds), 0).max()) // 2, 1)
+    order = np.argsort(np.isnan(bounds), 0, kind="stable")[: 2 * pieces]
+    return np.take_along_axis(bounds, order, 0).T.reshape(len(centre), pieces, 2)

@@ -1,0 +1,89 @@
+import arviz as az
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import polars as pl
+import pytest
+from helpers import KEY, assert_moments, regression, regression_data
+from numpyro.infer import MCMC, NUTS
+from synthetic import conjugate, conjugate_fit, fit_of, linear
+
+import numpyro_mgp as mgp
+
+X, Y = regression_data()
+
+
+def predicted(result, group, name="y"):
+    return result[group][name].values.reshape(100, 20, -1)
+
+
+@pytest.mark.parametrize(("rows", "group"), [(6, "posterior_predictive"), (3, "predictions")])
+def test_draws_have_the_conjugate_predictive(rows, group):
+    mean, covariance = conjugate(X[:6], Y[:6])
+    result = mgp.predict(KEY, linear, conjugate_fit(X[:6], Y[:6]), X[:rows])
+    variance = np.diag(X[:rows] @ covariance @ X[:rows].T)
+    assert_moments(predicted(result, group), X[:rows] @ mean, 1 + variance)
+    if group == "predictions":
+        assert_moments(predicted(result, group, "mu"), X[:rows] @ mean, variance)
+
+
+def test_all_four_posteriors_give_predictive_checks():
+    frame = pd.DataFrame(X, columns=["one", "dose"])
+    for fit in mgp.compare(regression, num_bags=20).run(KEY, frame, y=Y).values():
+        result = mgp.predict(KEY, regression, fit, frame, y=Y)
+        assert not np.isin(result["posterior_predictive"]["y"][0, 0], Y.astype(np.float32)).all()
+        np.testing.assert_allclose(result["observed_data"]["y"], Y, 1e-6)
+    (az.plot_ppc if az.__version__.startswith("0.") else az.plot_ppc_dist)(result)
+    plt.close("all")
+    # As many rows, but other ones; and the same ones with their columns in another order.
+    new = mgp.predict(KEY, regression, fit, frame + 1)
+    assert "predictions" in new and "observed_data" not in new
+    swapped = mgp.predict(
+        KEY, regression, fit, pl.DataFrame({"dose": X[:, 1] + 1, "one": X[:, 0] + 1})
+    )
+    np.testing.assert_allclose(swapped["predictions"]["y"], new["predictions"]["y"], atol=1e-5)
+    with pytest.raises(mgp.DataError, match="columns"):
+        mgp.predict(KEY, regression, fit, frame.rename(columns={"dose": "age"}))
+
+
+def test_a_plain_numpyro_fit_of_a_conditioned_model():
+    def model(n):
+        rate = numpyro.sample("rate", dist.Gamma(1, 1))
+        with numpyro.plate("row", n):
+            numpyro.sample("y", dist.Poisson(rate))
+
+    conditioned = numpyro.handlers.condition(model, {"y": np.array([7, 9, 12])})
+    mcmc = MCMC(NUTS(conditioned), num_warmup=200, num_samples=2000, progress_bar=False)
+    mcmc.run(KEY, 3)
+    result = mgp.predict(KEY, conditioned, az.from_numpyro(mcmc), 3)
+    assert_moments(predicted(result, "posterior_predictive"), 29 / 4, 29 / 4 + 29 / 16)
+
+
+def standardised(X, y=None):
+    linear((X - X.mean(0)) / (X.std(0) + 1), y)
+
+
+def by_level(level, y=None):
+    beta = numpyro.sample("beta", dist.Normal(jnp.zeros(2), 1))
+    numpyro.sample("y", dist.Normal(beta[level], 1), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "message"),
+    [
+        (linear, np.ones((5, 3)), r"shape \(3,\)"),
+        (linear, np.array([[1, 2], [1, np.nan]]), "NaN"),
+        (linear, X[:0], "no rows"),
+        (regression, X[:5], "no draws of site 'sigma'"),
+        (by_level, np.array([0, 1, 2, 1]), "past the end"),
+        (standardised, X[:5], "depends on the other rows"),
+        (standardised, X[:1], "depends on the other rows"),
+        (standardised, np.arange(10).reshape(5, 2), "depends on the other rows"),
+    ],
+)
+def test_rows_that_would_get_a_wrong_prediction_are_refused(model, rows, message):
+    with pytest.raises(ValueError, match=message):
+        mgp.predict(KEY, model, fit_of({"beta": np.ones((8, 2))}), rows)
