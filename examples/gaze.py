@@ -8,11 +8,13 @@ Usage: python examples/gaze.py [figure.png]
 
 import sys
 
+import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
 from scipy.interpolate import BSpline
 
 import numpyro_mgp as mgp
@@ -28,10 +30,8 @@ def basis(time):
 def model(data, count):
     """``data[channel]`` has each row's participant, time and position, which may be NaN."""
     mean = numpyro.sample("mean", dist.Normal(0, 1).expand([2, 5]).to_event(2))
-    # Rotating the scores changes nothing, so a triangular block of loadings fixes them.
-    corner = numpyro.sample("corner", dist.HalfNormal(0.3).expand([2]).to_event(1))
-    rest = numpyro.sample("rest", dist.Normal(0, 0.3).expand([17]).to_event(1))
-    loadings = jnp.concatenate([corner[:1], jnp.zeros(1), rest, corner[1:]]).reshape(2, 5, 2)
+    # The data fix the loadings only up to a rotation, which no prediction depends on.
+    loadings = numpyro.sample("loadings", dist.Normal(0, 0.3).expand([2, 5, 2]).to_event(3))
     with numpyro.plate("participant", count):
         z = numpyro.sample("z", dist.Normal(0, 1).expand([2]).to_event(1))
     for c, (name, noise) in enumerate(NOISE.items()):
@@ -43,7 +43,6 @@ def model(data, count):
 def simulate(rng, count, sizes=(14, 10)):
     truth = np.random.default_rng(1)
     mean, loadings = truth.normal(size=(2, 5)), truth.normal(0, 0.3, (2, 5, 2))
-    loadings[0, 0], loadings[1, 4, 1] = (0.4, 0), 0.4
     z, data = rng.normal(size=(count, 2)), {}
     for c, (name, size) in enumerate(zip(NOISE, sizes, strict=True)):
         who, time = np.repeat(np.arange(count), size), rng.random(count * size)
@@ -59,9 +58,10 @@ def until(data, end):
     }
 
 
-def analyse(rng_key, rng, num_held_out=200):
-    fit = mgp.Bayes(model).run(rng_key, simulate(rng, 40), 40)
-    newcomers = mgp.NewGroups(model, fit, "participant")
+def analyse(rng_key, rng, num_held_out=300):
+    mcmc = MCMC(NUTS(model), num_warmup=400, num_samples=1000, progress_bar=False)
+    mcmc.run(rng_key, simulate(rng, 60), 60)
+    newcomers = mgp.NewGroups(model, az.from_numpyro(mcmc), "participant")
     held_out = simulate(rng, num_held_out)
     truth = {name: rows[2] for name, rows in held_out.items()}
     for label, end in ("none", 0), ("the first third", 1 / 3):

@@ -41,11 +41,13 @@ def too_informed(attrs: Mapping[str, Any]) -> str | None:
     )
 
 
-def inflation(attrs: Mapping[str, Any]) -> float:
+def inflation(attrs: Mapping[str, Any], cautious: bool = False) -> float:
     """Raises a sampling variance, so that a 95% interval allows for its being estimated.
 
-    Squared scores have heavy tails, so they get half the usual degrees of freedom.
+    Squared scores have heavy tails, so they get half the usual degrees of freedom. The
+    ``cautious`` number suits overdispersed counts, where a few rows carry most of the variance.
     """
     count = attrs["num_units"] / attrs.get("block_size", 1)
-    free = count - attrs["num_strata"]
-    return count / free * (stats.t.ppf(0.975, free / 2) / stats.norm.ppf(0.975)) ** 2
+    free = max(count - attrs["num_strata"], 1)
+    df = min(free / 2, 25 + free / 50) if cautious else free / 2
+    return count / free * (stats.t.ppf(0.975, df) / stats.norm.ppf(0.975)) ** 2

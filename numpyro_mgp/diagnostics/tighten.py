@@ -46,7 +46,7 @@ def tighten(bagged: Any, var_names: VarNames = None) -> Any:
         columns, restorers = zip(*(_unconstrain(posterior[name]) for name in names), strict=True)
         values = np.concatenate(columns, 1)
         forward, backward, within = Spread.of(posterior, values).directions()
-        wanted = np.maximum(within, large_sample.inflation(attrs) * (1 - within))
+        wanted = np.maximum(within, large_sample.inflation(attrs, cautious=True) * (1 - within))
         values += (values - values.mean(0)) @ forward * (np.sqrt(wanted) - 1) @ backward
         parts = np.split(values, np.cumsum([x.shape[1] for x in columns])[:-1], 1)
         tightened = {k: back(x) for k, back, x in zip(names, restorers, parts, strict=True)}

@@ -22,7 +22,7 @@ def bands(
     """Pointwise and simultaneous bands for what `NewGroups` predicted.
 
     A simultaneous band is the pointwise one, widened about the median until it holds all of
-    a group's rows in all the chosen variables with probability ``prob``.
+    a group's rows that were not given, in all the chosen variables, with probability ``prob``.
 
     Args:
         var_names: outcomes, or their noiseless ``<site>_mean``; by default, all outcomes.
@@ -34,7 +34,12 @@ def bands(
     """
     table, draws = _pointwise(prediction, var_names, prob)
     if multiplier is None:
-        worst = pd.DataFrame(_deviations(table, draws).T).groupby(table["group"].values).max()
+        wanted = ~table["given"] | table.groupby("group")["given"].transform("all")
+        worst = (
+            pd.DataFrame((_deviations(table, draws) * wanted.values).T)
+            .groupby(table["group"].values)
+            .max()
+        )
         factor = worst.quantile(prob, axis=1, interpolation="higher")[table["group"]].values
     else:
         check_positive("multiplier", multiplier)

@@ -13,7 +13,7 @@ from numpyro_mgp.output.fits import check_prob
 from numpyro_mgp.prediction.grid import candidates, log_mean_weight
 from numpyro_mgp.prediction.predictive import Predictive
 from numpyro_mgp.prediction.rows import Rows, read_fit
-from numpyro_mgp.prediction.sets import Member, PredictionSets, chosen_columns, find_ends
+from numpyro_mgp.prediction.sets import Member, PredictionSets, Scale, chosen_columns, find_ends
 
 # Equal densities from separate programs differ by rounding, and ties must count as ties.
 TIE = 2e-5
@@ -126,16 +126,15 @@ class Conformal:
     ) -> PredictionSets:
         """A rough density on a fine grid shows where the costly test must look."""
         grid, outcome = candidates(predictive), predictive.outcome
-        tolerance = precision * (grid[3 * len(grid) // 4] - grid[len(grid) // 4]) + 1e-30
+        low, centre, high = grid[len(grid) * np.arange(1, 4) // 4]
+        scale = Scale(centre, precision * (high - low + outcome.is_discrete) + 1e-30)
         if not outcome.num_classes:
             density = predictive.log_density(grid, _ROUGH_DRAWS)
             scores = tilt(density, grid)
             grid = chosen_columns(
                 grid, _landmarks(scores, self._ranked(scores, grid, density > -np.inf))
             )
-        if outcome.is_discrete:
-            tolerance = np.maximum(tolerance, 1e-3)
-        ends = find_ends(member, grid, tolerance, outcome.is_discrete, bool(outcome.num_classes))
+        ends = find_ends(member, grid, scale, outcome.is_discrete, bool(outcome.num_classes))
         return PredictionSets(ends, outcome.is_discrete, member)
 
 

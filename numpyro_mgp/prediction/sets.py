@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,8 +70,15 @@ def chosen_columns(grid: np.ndarray, keep: np.ndarray) -> np.ndarray:
     return np.take_along_axis(grid, order[: max(keep.sum(0).max(), 1)], 0)
 
 
+class Scale(NamedTuple):
+    """Where each row's outcomes lie, and how closely the ends of its set are wanted."""
+
+    centre: np.ndarray
+    tolerance: np.ndarray
+
+
 def find_ends(
-    member: Member, grid: np.ndarray, tolerance: np.ndarray, is_discrete: bool, is_complete: bool
+    member: Member, grid: np.ndarray, scale: Scale, is_discrete: bool, is_complete: bool
 ) -> np.ndarray:
     """Bisect between neighbours in the grid of which one belongs.
 
@@ -82,15 +89,15 @@ def find_ends(
     found = np.arange(max(changes.sum(0).max(), 1))[:, None] < changes.sum(0)
     at = np.argsort(~changes, 0, kind="stable")[: len(found)]
     left, right, opens = (np.take_along_axis(x, at, 0) for x in (grid, grid[1:], inside[1:]))
-    centre = np.median(grid, 0)
+    centre, tolerance = scale
     for _ in range(_MAX_HALVINGS):
         slack = 1 if is_discrete else np.maximum(tolerance, 1e-4 * np.abs(left - centre))
         if not len(columns := np.flatnonzero((found & (right - left > slack)).any(1))):
             break
         # Halving on the arcsinh scale crosses the far tails in a few steps.
-        scale, low, high = 1e3 * tolerance, left[columns], right[columns]
-        middle = np.arcsinh((low - centre) / scale) + np.arcsinh((high - centre) / scale)
-        middle = centre + scale * np.sinh(middle / 2)
+        unit, low, high = 1e3 * tolerance, left[columns], right[columns]
+        middle = np.arcsinh((low - centre) / unit) + np.arcsinh((high - centre) / unit)
+        middle = centre + unit * np.sinh(middle / 2)
         if is_discrete:
             middle = np.maximum(np.minimum(np.round(middle).clip(low + 1), high - 1), low)
         past = member(middle) == opens[columns]

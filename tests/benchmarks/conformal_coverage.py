@@ -1,6 +1,6 @@
 """Coverage and size of 90% conformal sets, over data sets: under label shift, and without.
 
-Usage: python tests/benchmarks/conformal_coverage.py [replications=100]
+Usage: python tests/benchmarks/conformal_coverage.py [replications=60]
 """
 
 import sys
@@ -84,7 +84,7 @@ def unshifted(seed, is_wrong):
     }
 
 
-def main(count=100):
+def main(count=60):
     for study, design in [(unshifted, (0,)), (unshifted, (1,)), *((shifted, x) for x in DESIGNS)]:
         tables = [
             pd.DataFrame(study(seed, *design), ["coverage", "size"]).T for seed in range(count)

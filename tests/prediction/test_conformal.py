@@ -11,7 +11,7 @@ from synthetic import conjugate, conjugate_fit, fit_of, linear
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import Parametric
-from numpyro_mgp.prediction.sets import PredictionSets, find_ends
+from numpyro_mgp.prediction.sets import PredictionSets, Scale, find_ends
 
 X, Y = regression_data()
 POINT = fit_of({"beta": [[1, 2]] * 4})  # so that the predictive is N(X @ [1, 2], 1)
@@ -26,7 +26,7 @@ def test_any_union_of_intervals_is_recovered(cuts, is_discrete):
         return ((ends[:, 0] <= y[..., None]) & (y[..., None] <= ends[:, 1])).any(-1)
 
     grid = np.arange(-131.0, 131, 2)[:, None]
-    found = find_ends(member, grid, np.array([1e-3]), is_discrete, False)
+    found = find_ends(member, grid, Scale(np.zeros(1), np.array([1e-3])), is_discrete, False)
     np.testing.assert_allclose(found[0], ends, atol=0.02)
     size = PredictionSets(found, is_discrete, member).size
     np.testing.assert_allclose(size, np.sum(np.diff(ends) + is_discrete), atol=0.1)
@@ -56,6 +56,17 @@ def test_a_small_distant_piece_is_kept():
     assert sets.ends.shape == (20, 3, 2)
     np.testing.assert_allclose(sets.pieces[5].mean(1), [-95, 8, 105], atol=0.1)
     assert not sets.contains(50).any()
+
+
+def test_pieces_agree_with_the_test_when_rows_differ_in_shape():
+    """A few scattered draws make the density smooth near the origin and bumpy far from it."""
+    fit = fit_of({"beta": np.random.default_rng(0).normal([1, 2], 2, (12, 2))})
+    rows, grid = np.outer(np.linspace(0, 3, 10), [1, 1]), np.linspace(-40, 60, 1001)
+    sets = mgp.SplitConformal(linear, fit).calibrate(X, Y).predict(rows)
+    brute = 0.1 * sum(sets.contains(y) for y in grid)
+    counts = np.array([len(pieces) for pieces in sets.pieces])
+    assert set(counts) == {0, 1, 2}
+    np.testing.assert_array_less(np.abs(sets.size - brute), 0.1 * counts + 0.01)
 
 
 def counts(X, y=None):
