@@ -58,7 +58,7 @@ def until(data, end):
     }
 
 
-def analyse(rng_key, rng, num_held_out=300):
+def analyse(rng_key, rng, num_held_out=1000):
     mcmc = MCMC(NUTS(model), num_warmup=400, num_samples=1000, progress_bar=False)
     mcmc.run(rng_key, simulate(rng, 60), 60)
     newcomers = mgp.NewGroups(model, az.from_numpyro(mcmc), "participant")

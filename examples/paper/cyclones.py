@@ -23,7 +23,10 @@ def load(path):
     """Each North Atlantic storm's year, and its greatest wind speed in knots."""
     # Left to itself, pandas reads the basin "NA" as a missing value.
     options = {"keep_default_na": False, "skipinitialspace": True, "encoding": "utf-8-sig"}
-    storms = pd.read_csv(path, sep=None, engine="python", **options).rename(columns=str.strip)
+    storms = pd.read_csv(path, sep=None, engine="python", **options)
+    names = {name.lower(): name for name in [*COLUMNS, "Basin"]}
+    storms = storms.rename(columns=lambda x: names.get(x.strip().lower(), x))
+    storms = storms[(storms != "").any(axis=1)]
     if not set(COLUMNS) <= set(storms):
         raise ValueError(f"The first line of {path} names {list(storms)}, but needs {COLUMNS}.")
     if "Basin" in storms:

@@ -73,7 +73,9 @@ class SparseRegression(Engine):
     def plan(self, data: Any, arguments: Mapping[str, Any]) -> Plan:
         names = tables.column_names(arguments["X"])
         coords = {"coefficient": names} if names else {}
-        return Plan(self, data["X"], {"beta": ["coefficient"], "X": ["row", "coefficient"]}, coords)
+        # A spike leaves few coefficients free, and there the ordinary bootstrap covers better.
+        dense = data["X"] if isinstance(self.prior, Ridge) else None
+        return Plan(self, dense, {"beta": ["coefficient"], "X": ["row", "coefficient"]}, coords)
 
     def init(self, rng_key: jax.Array, data: Any, weights: jax.Array) -> State:
         scale = jnp.sqrt(weights) / self.noise_scale

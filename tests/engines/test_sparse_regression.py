@@ -81,9 +81,16 @@ def test_frames_name_the_coefficients_and_change_no_draw():
         np.testing.assert_allclose(draws(fit, "beta"), expected)
 
 
-@pytest.mark.parametrize(("shape", "weights"), [((40, 5), "multinomial"), ((20, 32), "dirichlet")])
-def test_auto_weights_keep_every_row_when_p_nears_n(shape, weights):
-    fit = mgp.bag(mgp.MGP(SparseRegression(Ridge())), 8).run(KEY, *data(*shape))
+@pytest.mark.parametrize(
+    ("prior", "shape", "weights"),
+    [
+        (Ridge(), (40, 5), "multinomial"),
+        (Ridge(), (20, 32), "dirichlet"),
+        (SpikeSlab(), (20, 32), "multinomial"),
+    ],
+)
+def test_auto_weights_keep_every_row_when_free_coefficients_near_n(prior, shape, weights):
+    fit = mgp.bag(mgp.MGP(SparseRegression(prior)), 8).run(KEY, *data(*shape))
     assert fit.posterior.attrs["weights"] == weights
 
 
