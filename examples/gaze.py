@@ -21,6 +21,8 @@ import numpyro_mgp as mgp
 
 NOISE = {"x": 0.04, "y": 0.06}
 KNOTS = np.array([0, 0, 0, 0, 0.5, 1, 1, 1, 1])  # five cubic B-splines
+RNG = np.random.default_rng(1)
+TRUTH = {"mean": RNG.normal(size=(2, 5)), "loadings": RNG.normal(0, 0.3, (2, 5, 2))}
 
 
 def basis(time):
@@ -41,8 +43,7 @@ def model(data, count):
 
 
 def simulate(rng, count, sizes=(14, 10)):
-    truth = np.random.default_rng(1)
-    mean, loadings = truth.normal(size=(2, 5)), truth.normal(0, 0.3, (2, 5, 2))
+    mean, loadings = TRUTH.values()
     z, data = rng.normal(size=(count, 2)), {}
     for c, (name, size) in enumerate(zip(NOISE, sizes, strict=True)):
         who, time = np.repeat(np.arange(count), size), rng.random(count * size)

@@ -66,7 +66,8 @@ def conjugate_fit(X, y, count=2000):
     return fit_of({"beta": beta}, y)
 
 
-def fit_of(posterior, y=(0.0, 0.0, 0.0)):
+def fit_of(posterior, y=(0.0, 0.0, 0.0), **others):
     """A fit with these draws, as another library might make it."""
     posterior = {name: np.asarray(x, float) for name, x in posterior.items()}
-    return to_inference_data(Draws(posterior, observed_data={"y": np.asarray(y)}), 1, None, None)
+    observed = {name: np.resize(x, max(np.size(x), 3)) for name, x in {"y": y, **others}.items()}
+    return to_inference_data(Draws(posterior, observed_data=observed), 1, None, None)

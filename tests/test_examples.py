@@ -15,6 +15,7 @@ from helpers import (
     regression,
     regression_data,
 )
+from synthetic import fit_of
 
 import numpyro_mgp as mgp
 
@@ -88,6 +89,25 @@ def test_clustered_example_adds_the_variance_between_schools():
     assert_moments(
         batches(fits["BayesBag"], "effect"), variance=(classical + robust)[0, 0], slack=0.1
     )
+
+
+def test_the_conformal_example_restores_coverage_under_shift():
+    example = runpy.run_path(str(ROOT / "examples" / "conformal.py"))
+    shares = example["analyse"](KEY, np.random.default_rng(0))[1].iloc[:, 0]
+    # The weights leave the 1000 calibration rows worth about half as many.
+    error = Z * np.sqrt(0.09 * (1 / 500 + 1 / 2000))
+    assert shares["target", "Bayes"] < 0.9 - error
+    assert shares["target", "split, for the target"] == pytest.approx(0.9, abs=error)
+
+
+def test_the_gaze_model_covers_new_participants_at_its_true_parameters():
+    example, count = runpy.run_path(str(ROOT / "examples" / "gaze.py")), 300
+    fit = fit_of({name: [x] * 400 for name, x in example["TRUTH"].items()}, x=0, y=0)
+    data = example["simulate"](np.random.default_rng(0), count)
+    new = mgp.NewGroups(example["model"], fit, "participant")
+    prediction = new.predict(KEY, example["until"](data, 1 / 3), count)
+    summary = mgp.evaluate_bands(prediction, {k: rows[2] for k, rows in data.items()}).summary
+    np.testing.assert_array_less(abs(summary["coverage"] - 0.9), Z * np.sqrt(0.09 / count))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from scipy.ndimage import uniform_filter1d
 from numpyro_mgp import large_sample
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws
-from numpyro_mgp.errors import ModelError
+from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.methods.adjusted import Adjusted, check_prior
 from numpyro_mgp.model.influence import prior_pull, scores
 from numpyro_mgp.model.structure import Structure
@@ -33,6 +33,8 @@ class Sandwich(Adjusted):
         sampler = self.checked_sampler(args, kwargs)
         _check_regular(sampler)
         structure, sizes = sampler.structure, sampler.sizes
+        values = sizes["num_parameters"] * len(structure.term_owners)
+        check_memory(48 * values, "The scores", "Use `tighten` on a bagged fit.")
         count = max(self.num_samples, _MIN_DRAWS, _DRAWS_PER_PARAMETER * sizes["num_parameters"])
         positions, stats, attrs = sampler.positions(seed, None, count)
         positions, prior = _adjust(structure, positions, large_sample.inflation(sizes))

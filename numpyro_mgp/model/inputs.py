@@ -38,6 +38,15 @@ class Call:
         defaults = {p.name: p.default for p in self._parameters if p.default is not p.empty}
         return {**defaults, **dict(zip(self.positions, self.args, strict=True)), **self.kwargs}
 
+    def completed(self) -> "Call":
+        """The call with None for each required argument that it lacks, such as the outcome."""
+        given, named = (
+            self.arguments,
+            (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY),
+        )
+        missing = [p.name for p in self._parameters if p.kind in named and p.name not in given]
+        return replace(self, kwargs={**self.kwargs, **dict.fromkeys(missing)})
+
     def changed(self, changes: Mapping[str, Any]) -> "Call":
         """The call with some arguments replaced. A scalar fills the array it replaces."""
         current, new = self.arguments, {}

@@ -144,8 +144,8 @@ def on_first_form(call: Call, attempt: Callable[[Call], Result]) -> Result:
             f"{shapes}. Check that they hold numbers, in rows of one length."
         ) from error
     raise ModelError(
-        f"The model cannot run on these arguments ({cause}). Pass `run` the key and "
-        "then the arguments that work for `MCMC.run`."
+        f"The model cannot run on these arguments ({cause}). Pass the model's own "
+        "arguments, as they work for `MCMC.run`."
     ) from error
 
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from numpyro_mgp.diagnostics.calibration import JointCalibration, calibration, joint_calibration
-from numpyro_mgp.diagnostics.spread import BAGS_PER_PARAMETER
+from numpyro_mgp.diagnostics.spread import BAGS_PER_PARAMETER, bagged_posterior, chosen_names
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.output.fits import VarNames
 from numpyro_mgp.output.inference_data import group_of
@@ -29,12 +29,13 @@ def plot_calibration(
 ) -> Figure:
     """Draw a bagged fit's `calibration`, or the search of `GPC`, beside `joint_calibration`.
 
-    The joint panel is left out if the fit has too few bags for so many parameters.
+    Deterministic sites are drawn only if named, and the joint panel only with enough bags.
     """
     if not isinstance(fit, dict) and "search" in fit:
         figure, axes = _figure(2, 0)
         _draw_search(axes[0], group_of(fit, "search"), group_of(fit).attrs)
     else:
+        var_names = chosen_names(bagged_posterior(fit), var_names, skipped="deterministic")
         table = calibration(fit, var_names, coords=coords, prob=prob)
         if len(table) > _MAX_ROWS:
             raise DataError(

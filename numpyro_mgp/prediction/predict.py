@@ -28,7 +28,7 @@ def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) ->
     seed, saved = Seed.from_key(rng_key), read_fit(fit)
     rows = Rows.read(model, saved, args, kwargs)
     replay = rows.replay
-    observed = {k: x.value for k, x in rows.observed.items() if replay.outcomes[k].is_given}
+    observed = {k: x.value for k, x in rows.observed.items() if not np.isnan(x.value).all()}
     dims, coords = {}, {}
     if rows.are_fitted:
         data = group_of(fit, "observed_data")

@@ -42,7 +42,7 @@ class Rows:
     def read(
         cls, model: Any, saved: Saved, args: Any, kwargs: Any, fresh: Collection[str] = ()
     ) -> "Rows":
-        call = Call(PosteriorPredictive(model).kernel.model, args, kwargs)
+        call = Call(PosteriorPredictive(model).kernel.model, args, kwargs).completed()
         call = fingerprint.align(call, saved.inputs or {})
         replay = Replay.create(call, saved, fresh)
         if any(0 in outcome.shape for outcome in replay.outcomes.values()):

@@ -103,6 +103,8 @@ def find_ends(
         past = member(middle) == opens[columns]
         left[columns], right[columns] = np.where(past, low, middle), np.where(past, middle, high)
     edges = np.where(opens, right, left) if is_discrete else (left + right) / 2
+    for bound in (1, 0) if not is_discrete else ():  # where supports commonly end
+        edges = np.where((left <= bound) & (bound <= right), bound, edges)
     first, last = (
         grid[[0, -1]] if is_complete else np.outer([-np.inf, np.inf], np.ones(len(centre)))
     )

@@ -74,7 +74,7 @@ def counts(X, y=None):
     numpyro.sample("y", dist.ZeroInflatedPoisson(0.3, rate), obs=y)
 
 
-def classes(X, y=None):
+def classes(X, y):
     eta = X @ numpyro.sample("beta", dist.Normal(jnp.zeros(2), 1))
     numpyro.sample("y", dist.Categorical(logits=jnp.stack([eta, 0 * eta, 2 - eta], -1)), obs=y)
 
