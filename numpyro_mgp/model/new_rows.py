@@ -21,8 +21,12 @@ _KEY = np.zeros(2, np.uint32)
 class Observed(NamedTuple):
     value: Any  # NaN if none was given
     mask: Any
-    is_defined: Any  # whether the distribution is, which a NaN covariate prevents
     density: Any  # at the value, or at a point of the support in its place
+
+    @property
+    def is_defined(self) -> np.ndarray:
+        """Whether the distribution is, which a NaN covariate prevents."""
+        return ~np.isnan(self.density)
 
 
 def read_rows(replay: Replay) -> dict[str, Observed]:
@@ -52,12 +56,8 @@ def _reader(replay: Replay) -> Program:
                 jnp.broadcast_to(value, shape),
                 site.base.support.feasible_like(jnp.ones(shape)),
             )
-            found[name] = Observed(
-                value,
-                jnp.broadcast_to(site.mask, site.shape),
-                ~jnp.isnan(log_density(site, point)),
-                log_density(site, jnp.where(jnp.isnan(value), point, value)),
-            )
+            density = log_density(site, jnp.where(jnp.isnan(value), point, value))
+            found[name] = Observed(value, jnp.broadcast_to(site.mask, site.shape), density)
         return found
 
     return replay.program(read)
@@ -89,7 +89,8 @@ def check_new(replay: Replay, saved: Saved, found: dict[str, Observed]) -> None:
 
         return apply
 
-    for change in (_shift_floats, _raise_integers):
+    kinds = {x.dtype.kind == "f" for x in jax.tree.leaves(replay.call.arguments) if is_numeric(x)}
+    for change in (_shift_floats if is_float else _raise_integers for is_float in kinds):
         # A model that fails on the changed rows has shown nothing.
         changed = {}
         with suppress(Exception), np.errstate(all="ignore"):

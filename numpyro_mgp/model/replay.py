@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
     is_discrete: bool
     num_classes: int  # 0 unless it has a fixed list of values
     plates: Mapping[int, str]
+    is_scaled: bool
 
 
 class LocalSite(NamedTuple):
@@ -171,5 +172,5 @@ def _outcome(msg: Message, site: Site) -> Outcome:
     elif isinstance(base, dist.CategoricalLogits | dist.CategoricalProbs):
         classes = base.probs.shape[-1]
     plates = plate_names(msg, len(site.shape) - site.event_ndim)
-    is_discrete = base.support.is_discrete
-    return Outcome(site.shape, base.event_shape, msg["is_observed"], is_discrete, classes, plates)
+    flags = msg["is_observed"], base.support.is_discrete
+    return Outcome(site.shape, base.event_shape, *flags, classes, plates, site.scale is not None)

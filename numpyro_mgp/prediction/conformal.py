@@ -13,11 +13,12 @@ from numpyro_mgp.output.fits import check_prob
 from numpyro_mgp.prediction.grid import candidates, log_mean_weight
 from numpyro_mgp.prediction.predictive import Predictive
 from numpyro_mgp.prediction.rows import Rows, read_fit
-from numpyro_mgp.prediction.sets import Member, PredictionSets, Scale, chosen_columns, find_ends
+from numpyro_mgp.prediction.sets import Member, PredictionSets, Scale, find_ends, landmarks
 
 # Equal densities from separate programs differ by rounding, and ties must count as ties.
 TIE = 2e-5
 _ROUGH_DRAWS = 64
+_BRACKET = 0.08  # how far a rough end is likely to be off, as a share of the grid's middle half
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,30 +128,17 @@ class Conformal:
         """A rough density on a fine grid shows where the costly test must look."""
         grid, outcome = candidates(predictive), predictive.outcome
         low, centre, high = grid[len(grid) * np.arange(1, 4) // 4]
-        scale = Scale(centre, precision * (high - low + outcome.is_discrete) + 1e-30)
+        width = high - low + outcome.is_discrete + 1e-30
         if not outcome.num_classes:
-            density = predictive.log_density(grid, _ROUGH_DRAWS)
-            scores = tilt(density, grid)
-            grid = chosen_columns(
-                grid, _landmarks(scores, self._ranked(scores, grid, density > -np.inf))
-            )
+
+            def rough(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+                density = predictive.log_density(y, _ROUGH_DRAWS)
+                return (scores := tilt(density, y)), self._ranked(scores, y, density > -np.inf)
+
+            grid = landmarks(rough, grid, Scale(centre, _BRACKET * width), outcome.is_discrete)
+        scale = Scale(centre, precision * width)
         ends = find_ends(member, grid, scale, outcome.is_discrete, bool(outcome.num_classes))
         return PredictionSets(ends, outcome.is_discrete, member)
-
-
-def _landmarks(scores: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """The grid's ends, the scores' peaks and valleys, and the values around each change."""
-    keep = np.zeros(scores.shape, bool)
-    with np.errstate(invalid="ignore"):
-        signs = np.sign(np.nan_to_num(np.diff(scores, axis=0)))
-    # A repeated value carries on the direction before it.
-    last = np.maximum.accumulate((signs != 0) * np.arange(len(signs))[:, None], 0)
-    signs = np.take_along_axis(signs, last, 0)
-    keep[1:-1] = signs[1:] * signs[:-1] < 0
-    changes = np.pad(inside[1:] != inside[:-1], ((2, 2), (0, 0)))
-    keep |= changes[:-3] | changes[1:-2] | changes[2:-1] | changes[3:]
-    keep[[0, -1]] = True
-    return keep
 
 
 @dataclass(frozen=True, eq=False)

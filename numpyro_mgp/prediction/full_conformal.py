@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
-from numpyro_mgp.model.sites import read_site
 from numpyro_mgp.output.inference_data import group_of
 from numpyro_mgp.prediction.conformal import TIE, Conformal
 from numpyro_mgp.prediction.predictive import NO_KEY, Predictive
@@ -46,18 +45,16 @@ class FullConformal(Conformal):
         _check_exchangeable(predictive)
         replay = predictive.replay
         check_memory(24 * replay.num_draws * len(y), "The likelihoods", "Use `SplitConformal`.")
-        terms = run(predictive.program, replay.draws, y, how=_terms, hot=True)
-        peaks = np.nan_to_num(terms.max(0), neginf=0)
-        densities = np.exp(terms - peaks)
-        with np.errstate(divide="ignore"):
-            scores = np.log(densities.mean(0, float)) + peaks
+        densities, peaks, scores = run(predictive.program, replay.draws, y, how=_fitted, hot=True)
         calibration = self._calibration(predictive, scores, args, kwargs)
-        order, weights = calibration.order, calibration.weights
-        extra = densities[:, order], peaks[order], (weights / weights.sum()).astype(y.dtype)
+        shares = np.bincount(calibration.order, calibration.weights, len(y))
+        # A masked row never conforms worse than a candidate.
+        peaks = np.where(predictive.labels()[1], peaks, np.inf)
+        extra = densities, peaks, (shares / shares.sum()).astype(y.dtype)
         return replace(self, calibration=replace(calibration, extra=jax.device_put(extra)))
 
     def predict(self, /, *args: Any, **kwargs: Any) -> PredictionSets:
-        """The sets for these rows, with the effective sample size at their ends."""
+        """The sets for these rows, with the least effective sample size within each."""
         predictive = self._new_rows(args, kwargs)
         assert self.calibration is not None
         draws, fitted = jax.device_put(predictive.replay.draws), self.calibration.extra
@@ -73,16 +70,17 @@ class FullConformal(Conformal):
 
             return np.array(parallel_map(one, columns), float).swapaxes(0, 1)
 
+        worths = []
+
         def member(y: np.ndarray) -> np.ndarray:
             share, count, ess = reweighted(y)
             below = count if self.label_weight is None else share * weights.sum()
-            return self.accepts(below, y, ess > 0)
+            inside = self.accepts(below, y, ess > 0)
+            worths.append(np.where(inside, ess, np.nan))
+            return inside
 
-        sets = self._sets(predictive, member, lambda density, y: density, precision=5e-3)
-        ends = np.array([sets.lower, sets.upper])
-        ess = np.where(np.isfinite(ends), reweighted(np.nan_to_num(ends))[2], np.nan)
-        # An end on the edge of the support may fall just outside it.
-        ess = np.fmin.reduce(np.where(ess > 0, ess, np.nan))
+        sets = self._sets(predictive, member, lambda density, y: density, precision=0.011)
+        ess = np.fmin.reduce(np.concatenate(worths))
         if (poor := ess < _MIN_ESS).any():
             warn(
                 f"For {poor.sum()} rows, the first being row {poor.argmax()}, the reweighted draws "
@@ -99,9 +97,8 @@ def _check_exchangeable(predictive: Predictive) -> None:
             "These are not the rows that the model was fitted to. Pass those, or use "
             "`SplitConformal` to calibrate on held-out rows."
         )
-    scaled = replay.program(lambda trace, _: read_site(trace[site]).scale).shapes is not None
     twins = [name for name, x in replay.outcomes.items() if x.shape == predictive.outcome.shape]
-    if scaled or len(twins) > 1:
+    if predictive.outcome.is_scaled or len(twins) > 1:
         raise ModelError(
             f"Site '{site}' is scaled, or shares its rows with other outcomes, so its density "
             "alone cannot add a row to the fit. Use `SplitConformal`."
@@ -110,6 +107,14 @@ def _check_exchangeable(predictive: Predictive) -> None:
 
 def _terms(program: Program, draws: Any, y: jax.Array) -> jax.Array:
     return jax.vmap(lambda draw: program(draw, NO_KEY, y))(draws)
+
+
+def _fitted(program: Program, draws: Any, y: jax.Array) -> Any:
+    """Each row's densities over their peak, the log of that peak, and its log mean density."""
+    terms = _terms(program, draws, y)
+    peaks = jnp.nan_to_num(terms.max(0), neginf=0)
+    densities = jnp.exp(terms - peaks)
+    return densities, peaks, jnp.log(densities.mean(0)) + peaks
 
 
 def _add_one_in(

@@ -6,7 +6,7 @@ import numpy as np
 
 from numpyro_mgp.prediction.predictive import Predictive
 
-_NUM_SIMULATED = 512
+_NUM_SIMULATED = 500
 _NUM_QUANTILES, _NUM_GAPS = 24, 6
 # Beyond the simulated outcomes, in multiples of their range. The last stands for infinity.
 _BEYOND = np.array([0.1, 0.25, 0.45, 0.7, 1, 2, 10, 1e3, 1e7])[:, None]

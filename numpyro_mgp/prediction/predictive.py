@@ -12,13 +12,14 @@ from jax import lax
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.fingerprint import is_numeric
 from numpyro_mgp.model.replay import Outcome, Replay, Trace, log_density
-from numpyro_mgp.model.sites import mean_of, read_site
-from numpyro_mgp.prediction.predict import for_each_draw, outcomes
+from numpyro_mgp.model.sites import mean_of, read_site, simulate
+from numpyro_mgp.prediction.predict import for_each_draw
 from numpyro_mgp.prediction.rows import Rows
-from numpyro_mgp.runtime import Seed, float_dtype, parallel_map
+from numpyro_mgp.runtime import Seed, chunks, float_dtype, parallel_map
 from numpyro_mgp.tracing import Program, run
 
 NO_KEY = np.zeros(2, np.uint32)
+_PER_DRAW = 2  # simulated outcomes, which share the cost of running the model
 _BLOCK = 2**19  # the terms that one step of a sum over draws holds
 
 
@@ -78,10 +79,10 @@ class Predictive:
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The observed outcomes, and which of them no mask hides."""
-        y, mask, _, density = (x.ravel() for x in self.rows.observed[self.site])
+        y, mask, _ = (x.ravel() for x in self.rows.observed[self.site])
         if not self.outcome.is_given:
             raise DataError(f"Site '{self.site}' is not observed. Pass these rows' outcomes.")
-        if (bad := mask & (~np.isfinite(y) | np.isnan(density))).any():
+        if (bad := mask & ~np.isfinite(y)).any():
             raise DataError(
                 f"Site '{self.site}' has {bad.sum()} NaN or infinite values, the first in row "
                 f"{bad.argmax()}. Remove those rows."
@@ -101,15 +102,22 @@ class Predictive:
         blocks = next((k for k in range(blocks, len(index)) if len(index) % k == 0), len(index))
         draws, program = jax.device_put(self.replay.take(index.reshape(blocks, -1))), self.program
 
-        def column(y: np.ndarray) -> np.ndarray:
-            return run(program, draws, y.astype(float_dtype()), how=_log_sum, hot=True)
+        def batch(own: np.ndarray) -> np.ndarray:
+            return run(program, draws, columns[own].astype(float_dtype()), how=_log_sum, hot=True)
 
-        return np.array(parallel_map(column, columns), float) - np.log(len(index))
+        size = int(np.clip(_BLOCK // (len(index) * self.count), 1, 8))
+        sums = np.concatenate(parallel_map(batch, chunks(len(columns), size)), dtype=float)
+        return sums[: len(columns)] - np.log(len(index))
 
     def simulate(self, count: int) -> np.ndarray:
         """Outcomes by (draw, row). They only place a grid, so they need no key of the user's."""
-        program = self.replay.program(lambda *x: outcomes(self.replay, *x)[self.site].ravel())
-        return for_each_draw(self.replay, program, Seed((0,)), np.resize(self.spaced(count), count))
+
+        def draw(trace: Trace, key: jax.Array) -> jax.Array:
+            return simulate(read_site(trace[self.site]), key, (_PER_DRAW,))
+
+        index = np.resize(self.spaced(count // _PER_DRAW), count // _PER_DRAW)
+        drawn = for_each_draw(self.replay, self.replay.program(draw), Seed((0,)), index)
+        return drawn.reshape(-1, self.count)
 
     def mean(self, num_draws: int) -> np.ndarray:
         program = self.replay.program(lambda trace, key: mean_of(read_site(trace[self.site]), key))
@@ -117,8 +125,11 @@ class Predictive:
         return means.mean(0, float).ravel()
 
 
-def _log_sum(program: Program, draws: Any, y: jax.Array) -> jax.Array:
-    def block(draws: Any) -> jax.Array:
-        return jax.nn.logsumexp(jax.vmap(lambda draw: program(draw, NO_KEY, y))(draws), 0)
+def _log_sum(program: Program, draws: Any, columns: jax.Array) -> jax.Array:
+    def column(y: jax.Array) -> jax.Array:
+        def block(draws: Any) -> jax.Array:
+            return jax.nn.logsumexp(jax.vmap(lambda draw: program(draw, NO_KEY, y))(draws), 0)
 
-    return jax.nn.logsumexp(lax.map(block, draws), 0)
+        return jax.nn.logsumexp(lax.map(block, draws), 0)
+
+    return lax.map(column, columns)

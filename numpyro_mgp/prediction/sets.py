@@ -23,7 +23,7 @@ class PredictionSets:
     Attributes:
         ends: by (row, piece, side), the closed intervals that make up each set, then NaN.
             For counts and classes, a piece is the whole numbers in its interval.
-        ess: from `FullConformal`, the least effective sample size at each set's ends.
+        ess: from `FullConformal`, the least effective sample size among each set's tested values.
     """
 
     ends: np.ndarray
@@ -64,17 +64,38 @@ class PredictionSets:
         return self._member(np.broadcast_to(values, (1, len(self))))[0]
 
 
-def chosen_columns(grid: np.ndarray, keep: np.ndarray) -> np.ndarray:
-    """Each row's kept values in order, padded by repeats of its last value in the grid."""
-    order = np.sort(np.where(keep, np.arange(len(grid))[:, None], len(grid) - 1), 0)
-    return np.take_along_axis(grid, order[: max(keep.sum(0).max(), 1)], 0)
-
-
 class Scale(NamedTuple):
     """Where each row's outcomes lie, and how closely the ends of its set are wanted."""
 
     centre: np.ndarray
     tolerance: np.ndarray
+
+
+def landmarks(
+    rough: Callable[..., Any], grid: np.ndarray, scale: Scale, is_discrete: bool
+) -> np.ndarray:
+    """The few values of which a costly test needs a look, judged by a rough one.
+
+    They are the grid's ends, the peaks and valleys of its scores, and a value on each side of
+    every rough end. ``rough`` gives the scores of some values, and whether they belong.
+    """
+    scores, inside = rough(grid)
+    with np.errstate(invalid="ignore"):
+        signs = np.sign(np.nan_to_num(np.diff(scores, axis=0)))
+    # A repeated value carries on the direction before it.
+    last = np.maximum.accumulate((signs != 0) * np.arange(len(signs))[:, None], 0)
+    signs = np.take_along_axis(signs, last, 0)
+    turns = np.where(signs[1:] * signs[:-1] < 0, grid[1:-1], np.nan)
+    finer = Scale(scale.centre, scale.tolerance / 2)
+    ends = find_ends(
+        lambda y: inside if y is grid else rough(y)[1], grid, finer, is_discrete, False
+    )
+    ends = np.where(np.isfinite(ends), ends, np.nan).reshape(len(ends), -1).T
+    halves = np.diff(ends, axis=0, prepend=np.nan, append=np.nan) / 2
+    steps = np.fmin(halves, np.maximum(scale.tolerance, is_discrete))
+    values = np.sort(np.vstack([grid[[0, -1]], turns, ends - steps[:-1], ends + steps[1:]]), 0)
+    values = np.fmin(values[: np.isfinite(values).sum(0).max()], grid[-1])
+    return np.floor(values) if is_discrete else values
 
 
 def find_ends(
