@@ -88,11 +88,18 @@ def parallel_map(
         with turn, jax.enable_x64(x64), jax.default_device(device):
             return fn(item)
 
-    pool = ThreadPoolExecutor(os.cpu_count())
+    pool = ThreadPoolExecutor(_num_workers())
     try:
         return list(progress(pool.map(call, items), label, len(items), progress_bar))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _num_workers() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    # In JAX 0.10, batched LAPACK calls wait for XLA's threads, and deadlock if they fill them.
+    return cores if jax.__version_info__ >= (0, 12) else max(cores // 2, 1)
 
 
 def progress(items: Iterable[Item], label: str, total: int, show: bool | None) -> Iterable[Item]:
