@@ -1,11 +1,12 @@
 """How hard the prior, and each unit of the data, pull on the global parameters."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
+from numpyro_mgp.model.probe import flat_terms
 from numpyro_mgp.model.structure import Structure
 from numpyro_mgp.runtime import chunks, float_dtype
 from numpyro_mgp.tracing import Program, run
@@ -14,9 +15,8 @@ _BATCH = 250
 
 
 class PriorPull(NamedTuple):
-    """The log prior's derivatives by z, where the global parameters are centre + root @ z."""
+    """The log prior's curvature in z, where the global parameters are centre + root @ z."""
 
-    slope: np.ndarray
     curvature: np.ndarray
     attrs: dict[str, Any]
 
@@ -40,7 +40,7 @@ def prior_pull(structure: Structure, centre: np.ndarray, root: np.ndarray) -> Pr
         "prior_shift": shifts.max(),
         "prior_site": structure.probe.model.latent_at(int(worst)),
     }
-    return PriorPull(here, (curvature + curvature.T) / 2, attrs)
+    return PriorPull((curvature + curvature.T) / 2, attrs)
 
 
 def scores(structure: Structure, positions: np.ndarray, root: np.ndarray) -> tuple[Any, Any]:
@@ -66,8 +66,7 @@ def scores(structure: Structure, positions: np.ndarray, root: np.ndarray) -> tup
 
 
 def _summed_slopes(terms: Program, positions: Any, weights: Any, tangents: Any) -> Any:
-    def flat(position: jax.Array) -> jax.Array:
-        return ravel_pytree(terms(position))[0]
+    flat = partial(flat_terms, terms)
 
     def add(total: jax.Array, draw: Any) -> Any:
         slopes = jax.vmap(jax.linearize(flat, draw[0])[1])(tangents)

@@ -11,11 +11,9 @@ from jax.experimental import checkify
 
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.fingerprint import digest, digests, is_numeric
-from numpyro_mgp.model.replay import Replay, Saved, Trace, log_density
+from numpyro_mgp.model.replay import NO_KEY, Replay, Saved, Trace, log_density
 from numpyro_mgp.model.sites import read_site
 from numpyro_mgp.tracing import Program, run
-
-_KEY = np.zeros(2, np.uint32)
 
 
 class Observed(NamedTuple):
@@ -31,7 +29,7 @@ class Observed(NamedTuple):
 
 def read_rows(replay: Replay) -> dict[str, Observed]:
     """Each outcome's values and mask, once its distribution is known to be sound."""
-    error, found = run(_reader(replay), replay.take(0), _KEY, how=_with_checked_indices)
+    error, found = run(_reader(replay), replay.take(0), NO_KEY, how=_with_checked_indices)
     if message := error.get():
         raise DataError(
             f"These arguments index past the end of an array ({message.strip()}). Use the "
@@ -96,7 +94,7 @@ def check_new(replay: Replay, saved: Saved, found: dict[str, Observed]) -> None:
         with suppress(Exception), np.errstate(all="ignore"):
             other = replay.with_arguments(for_rows(change))
             other = Replay.create(other.call, saved, other.local) if 1 in lengths else other
-            changed = run(_reader(other), replay.take(0), _KEY, how=_with_checked_indices)[1]
+            changed = run(_reader(other), replay.take(0), NO_KEY, how=_with_checked_indices)[1]
         for name, site in changed.items():
             before, after = found[name].density.flat[0], site.density.flat[0]
             if (

@@ -19,16 +19,16 @@ from numpyro_mgp.tracing import Program, run
 NOBODY, SEVERAL = -1, -2
 
 
-def _flat(terms: Program, position: jax.Array) -> jax.Array:
+def flat_terms(terms: Program, position: jax.Array) -> jax.Array:
     return ravel_pytree(terms(position))[0]
 
 
 def _forward(terms: Program, position: jax.Array, tangent: jax.Array) -> Any:
-    return jax.jvp(lambda x: _flat(terms, x), (position,), (tangent,))
+    return jax.jvp(lambda x: flat_terms(terms, x), (position,), (tangent,))
 
 
 def _backward(terms: Program, position: jax.Array, cotangent: jax.Array) -> jax.Array:
-    return jax.vjp(lambda x: _flat(terms, x), position)[1](cotangent)[0]
+    return jax.vjp(lambda x: flat_terms(terms, x), position)[1](cotangent)[0]
 
 
 def evaluate(terms: Program, position: np.ndarray, tangent: Any = None) -> Any:

@@ -18,6 +18,7 @@ from numpyro_mgp.runtime import KEY, as_key, float_dtype
 from numpyro_mgp.tracing import Program
 
 Trace = dict[str, Message]
+NO_KEY = np.zeros(2, np.uint32)  # for a program whose result is not random
 
 
 class Saved(NamedTuple):

@@ -17,9 +17,9 @@ from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model import families
 from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.negative_binomial import streamlined
+from numpyro_mgp.population import NUM_REPLICATES
 
 Message = dict[str, Any]
-_NUM_SIMULATED = 256  # outcomes, for a mean that has no formula
 
 
 class Site(NamedTuple):
@@ -144,7 +144,7 @@ def mean_of(site: Site, key: jax.Array) -> jax.Array:
     try:
         return jnp.broadcast_to(site.base.mean, site.shape + site.base.event_shape)
     except NotImplementedError:
-        return simulate(site, jax.random.fold_in(key, 1), (_NUM_SIMULATED,)).mean(0)
+        return simulate(site, jax.random.fold_in(key, 1), (NUM_REPLICATES,)).mean(0)
 
 
 def standard_log_prob(site: Site, standardised: jax.Array) -> jax.Array:

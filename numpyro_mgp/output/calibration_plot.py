@@ -10,12 +10,10 @@ from matplotlib.figure import Figure
 
 from numpyro_mgp.diagnostics.calibration import JointCalibration, calibration, joint_calibration
 from numpyro_mgp.diagnostics.spread import BAGS_PER_PARAMETER, bagged_posterior, chosen_names
-from numpyro_mgp.errors import DataError
 from numpyro_mgp.output.fits import VarNames
 from numpyro_mgp.output.inference_data import group_of
-from numpyro_mgp.output.panels import as_text, colour_of
+from numpyro_mgp.output.panels import as_text, check_legible, colour_of
 
-_MAX_ROWS = 60
 _COLOURS = {"safe": colour_of(2), "too narrow": colour_of(1), "unclear": "grey"}
 _NOMINAL: dict[str, Any] = {"color": "grey", "linestyle": "dashed", "linewidth": 1}
 
@@ -37,11 +35,7 @@ def plot_calibration(
     else:
         var_names = chosen_names(bagged_posterior(fit), var_names, skipped="deterministic")
         table = calibration(fit, var_names, coords=coords, prob=prob)
-        if len(table) > _MAX_ROWS:
-            raise DataError(
-                f"The fit has {len(table)} parameters, and the limit for one figure is "
-                f"{_MAX_ROWS}. Choose some with `var_names` or `coords`."
-            )
+        check_legible(len(table))
         joint = group_of(fit).attrs["num_bags"] >= BAGS_PER_PARAMETER * len(table)
         figure, axes = _figure(1 + joint, len(table))
         _draw_parameters(axes[0], table, prob)

@@ -15,13 +15,17 @@ _MAX_PANELS = 60
 _COLUMNS = 4
 
 
-def panels(titles: Sequence[str], height: float, **options: Any) -> tuple[Figure, list[Axes]]:
-    """A grid with one titled panel for each parameter."""
-    if len(titles) > _MAX_PANELS:
+def check_legible(count: int) -> None:
+    if count > _MAX_PANELS:
         raise DataError(
-            f"The fits have {len(titles)} parameters, and the limit for one figure is "
+            f"The fits have {count} parameters, and the limit for one figure is "
             f"{_MAX_PANELS}. Choose some with `var_names` or `coords`."
         )
+
+
+def panels(titles: Sequence[str], height: float, **options: Any) -> tuple[Figure, list[Axes]]:
+    """A grid with one titled panel for each parameter."""
+    check_legible(len(titles))
     columns = min(len(titles), _COLUMNS)
     rows = -(-len(titles) // columns)
     size = max(1.5 + 2.8 * columns, 6), 0.4 + rows * height

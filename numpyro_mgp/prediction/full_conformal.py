@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
+from numpyro_mgp.model.replay import NO_KEY
 from numpyro_mgp.output.inference_data import group_of
 from numpyro_mgp.prediction.conformal import TIE, Conformal
-from numpyro_mgp.prediction.predictive import NO_KEY, Predictive
+from numpyro_mgp.prediction.predictive import Predictive
 from numpyro_mgp.prediction.rows import read_fit
 from numpyro_mgp.prediction.sets import PredictionSets
 from numpyro_mgp.runtime import float_dtype, parallel_map

@@ -11,14 +11,13 @@ from jax import lax
 
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.fingerprint import is_numeric
-from numpyro_mgp.model.replay import Outcome, Replay, Trace, log_density
+from numpyro_mgp.model.replay import NO_KEY, Outcome, Replay, Trace, log_density
 from numpyro_mgp.model.sites import mean_of, read_site, simulate
 from numpyro_mgp.prediction.predict import for_each_draw
 from numpyro_mgp.prediction.rows import Rows
 from numpyro_mgp.runtime import Seed, chunks, float_dtype, parallel_map
 from numpyro_mgp.tracing import Program, run
 
-NO_KEY = np.zeros(2, np.uint32)
 _PER_DRAW = 2  # simulated outcomes, which share the cost of running the model
 _BLOCK = 2**19  # the terms that one step of a sum over draws holds
 
