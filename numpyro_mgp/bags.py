@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from numpyro_mgp.runtime import Seed
+from numpyro_mgp.seeds import Seed
 from numpyro_mgp.units import Units
 
 
@@ -18,6 +18,11 @@ class Bags:
     count: int = 1
     weights: str | None = None  # "multinomial", "dirichlet", or None for the data as is
     size: int | None = None
+    first: int = 0  # the bags before this one belong to the fit that these extend
+
+    @property
+    def indices(self) -> range:
+        return range(self.first, self.first + self.count)
 
     @property
     def resampled(self) -> bool:
@@ -37,6 +42,8 @@ class Bags:
             size = self.quotas.sum()
             starts = rng.integers(n, size=(-(-size // block), 1))
             picks = ((starts + np.arange(block)) % n).ravel()[:size]
+        elif len(self.quotas) == 1:
+            picks = rng.integers(n, size=self.quotas[0], dtype=np.int32)
         else:
             order, starts, sizes = self._slots
             picks = order[starts + (rng.random(len(sizes)) * sizes).astype(int)]

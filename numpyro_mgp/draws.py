@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from numpyro_mgp.bags import Bags
+from numpyro_mgp.jobs import Job
 from numpyro_mgp.model.rows import DataSites
-from numpyro_mgp.runtime import Seed
 from numpyro_mgp.units import Design, Units
 
 
@@ -25,7 +25,11 @@ class Request:
     design: Design | None = None  # None unless the data will be resampled
     data_sites: DataSites = None
     global_sites: Sequence[str] = ()
-    progress_bar: bool | None = None
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """The options that change the draws but leave no mark on the model or its units."""
+        return self.log_likelihood, self.horizon, self.tail, self.record_paths, self.learning_rate
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,9 @@ class Sampler(Protocol):
         """Settle ``bag``'s ``weights`` option, and say why, given multinomial bags."""
         ...
 
-    def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
-        """Draw ``num_draws`` for each bag, or for the data as they are."""
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The "model", "data" and "settings" that draws depend on, for `digest`."""
         ...
+
+    def sample(self, job: Job) -> Draws: ...

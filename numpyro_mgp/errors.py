@@ -1,10 +1,15 @@
 """What the library raises, and the checks of options that every method shares."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
 MEMORY_LIMIT = 4 * 2**30
+
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class ModelError(ValueError):
@@ -20,7 +25,20 @@ class ReliabilityWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ReliabilityWarning, stacklevel=2)
+    if (messages := _collected.get()) is not None:
+        messages.append(message)
+    else:
+        warnings.warn(message, ReliabilityWarning, stacklevel=2)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Hold this thread's warnings back, to be given by another process or a later run."""
+    token = _collected.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

@@ -1,69 +1,70 @@
-"""Random streams, threads and progress bars for the loops that run on the host."""
+"""Compile functions, and keep every core busy with them."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from hashlib import blake2b
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_mgp.errors import DataError
+from numpyro_mgp.seeds import is_key
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# The type of one of `key_data`'s keys, for tracing.
-KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+_NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+# In JAX 0.10, batched LAPACK calls wait for XLA's threads, and deadlock if they fill them.
+_free_cores: Any = (
+    nullcontext()
+    if jax.__version_info__ >= (0, 12)
+    else threading.Semaphore(max((_NUM_CORES or 1) // 2, 1))
+)
 _worker = threading.local()
-
-
-@dataclass(frozen=True)
-class Seed:
-    """A node in a tree of random streams: ``seed["bags", 7]`` is a child.
-
-    A stream depends on the user's key and its own path alone, so the order in
-    which threads run cannot change a result.
-    """
-
-    path: tuple[str | int, ...]
-
-    @classmethod
-    def from_key(cls, rng_key: Any) -> "Seed":
-        try:
-            (words,) = np.atleast_2d(jax.random.key_data(rng_key))
-        except (TypeError, ValueError, AttributeError) as error:
-            raise DataError(
-                "The first argument of `run` is not one JAX random key. "
-                "Pass `jax.random.key(0)`, then the model's arguments."
-            ) from error
-        return cls(tuple(int(word) for word in words))
-
-    def __getitem__(self, path: str | int | tuple[str | int, ...]) -> "Seed":
-        steps = path if isinstance(path, tuple) else (path,)
-        return Seed((*self.path, *(s if isinstance(s, str) else int(s) for s in steps)))
-
-    def generator(self) -> np.random.Generator:
-        digest = blake2b(repr(self.path).encode(), digest_size=16).digest()
-        return np.random.default_rng(int.from_bytes(digest))
-
-
-def key_data(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """Raw keys for compiled code. Splitting JAX keys on the host would compile."""
-    return rng.bit_generator.random_raw((*shape, 1)).view(np.uint32)
-
-
-def as_key(data: Any) -> jax.Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 def float_dtype() -> np.dtype:
     """The precision that the user's JAX settings ask for."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def current_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def on_accelerator() -> bool:
+    return current_device().platform != "cpu"
+
+
+def full_precision() -> Any:
+    """A GPU would otherwise round the inputs of float32 matrix products to three digits.
+
+    A CPU never does, and the setting makes its products several times slower.
+    """
+    return jax.default_matmul_precision("highest") if on_accelerator() else nullcontext()
+
+
+def jit(fn: Callable[..., Any], level: int = 1, **options: Any) -> Any:
+    """Levels above 1 take up to three times as long to compile, and run little faster."""
+    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": level}, **options)
+
+
+def call_compiled(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a jitted function for NumPy results, while another thread takes its turn."""
+    turn = getattr(_worker, "turn", None)
+    if turn:
+        turn.release()
+    try:
+        with nullcontext() if on_accelerator() else _free_cores, full_precision():
+            result = jax.block_until_ready(fn(*args, **kwargs))
+    finally:
+        if turn:
+            turn.acquire()
+    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), result)
 
 
 def parallel_map(
@@ -78,8 +79,9 @@ def parallel_map(
     spend longer handing it over, at every small NumPy call, than working.
     """
     items = list(items)
+    if len(items) == 1 or hasattr(_worker, "turn"):  # the cores are then in use already
+        return list(map(fn, items))
     x64, device = float_dtype() == np.float64, jax.default_device.value
-
     turn = threading.Lock()
 
     def call(item: Item) -> Result:
@@ -88,60 +90,13 @@ def parallel_map(
         with turn, jax.enable_x64(x64), jax.default_device(device):
             return fn(item)
 
-    pool = ThreadPoolExecutor(_num_workers())
+    pool = ThreadPoolExecutor(_NUM_CORES)
     try:
         return list(progress(pool.map(call, items), label, len(items), progress_bar))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _num_workers() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    # In JAX 0.10, batched LAPACK calls wait for XLA's threads, and deadlock if they fill them.
-    return cores if jax.__version_info__ >= (0, 12) else max(cores // 2, 1)
-
-
 def progress(items: Iterable[Item], label: str, total: int, show: bool | None) -> Iterable[Item]:
     """With ``show=None`` the bar appears only once the loop has proved slow."""
     return tqdm(items, label, total, leave=None, disable=show is False, delay=0 if show else 2)
-
-
-def call_compiled(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a jitted function for NumPy results, while another thread takes its turn."""
-    turn = getattr(_worker, "turn", None)
-    if turn:
-        turn.release()
-    try:
-        result = jax.block_until_ready(fn(*args, **kwargs))
-    finally:
-        if turn:
-            turn.acquire()
-    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), result)
-
-
-def is_key(array: Any) -> bool:
-    return not isinstance(array.dtype, np.dtype)
-
-
-def stack(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
-
-
-def concatenate(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
-
-
-def chunks(total: int, size: int) -> list[np.ndarray]:
-    """Indices in runs of one length, so that one compiled program serves them all.
-
-    The last run repeats its final index; callers cut their results to ``total``.
-    """
-    return [
-        np.minimum(np.arange(start, start + size), total - 1) for start in range(0, total, size)
-    ]
-
-
-def chunk_size(values_per_item: int) -> int:
-    """How many items one compiled call takes, keeping its arrays to tens of MB."""
-    return int(np.clip(2**22 // max(values_per_item, 1), 1, 250))

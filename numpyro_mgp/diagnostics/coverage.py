@@ -1,6 +1,10 @@
 """Repeated-sampling studies."""
 
+import json
+import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -8,10 +12,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from numpyro_mgp.errors import DataError, check_count
+from numpyro_mgp.errors import DataError, check_count, collected_warnings, warn
+from numpyro_mgp.jobs import Placement
+from numpyro_mgp.jobs.identity import digest
+from numpyro_mgp.jobs.remote import model_lock
 from numpyro_mgp.output.fits import check_prob, entries
 from numpyro_mgp.output.inference_data import group_of
-from numpyro_mgp.runtime import Seed, as_key, key_data, progress
+from numpyro_mgp.seeds import Seed, as_key, key_data
 
 _MEASURES = ["coverage", "length", "bias"]
 
@@ -24,6 +31,9 @@ def coverage(
     *,
     prob: float = 0.95,
     by_replication: bool = False,
+    executor: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    chunk_size: int | None = None,
     progress_bar: bool | None = None,
 ) -> pd.DataFrame:
     """Fit every method to the same simulated data sets, and score its intervals.
@@ -35,6 +45,7 @@ def coverage(
         prob: the probability of the equal-tailed intervals.
         by_replication: return each replication's scores, with its interval's ``lower``
             and ``upper`` ends, and not their means.
+        executor, checkpoint, chunk_size: as for `bag`, with replications for bags.
 
     Returns:
         By (method, parameter): ``coverage``, ``length`` and ``bias``, each with a standard
@@ -44,21 +55,18 @@ def coverage(
     check_prob(prob)
     if not isinstance(methods, Mapping) or {hasattr(m, "run") for m in methods.values()} != {True}:
         raise DataError('Pass `methods` as a dict, such as `{"Bayes": mgp.Bayes(model)}`.')
-    seed, records = Seed.from_key(rng_key), []
-    for index in progress(range(num_replications), "Replications", num_replications, progress_bar):
-        data_key, run_key = map(as_key, key_data(seed[index].generator(), 2))
-        args, kwargs, truth = _checked(simulate(data_key))
-        for name, method in methods.items():
-            start = perf_counter()
-            try:
-                fits = method.run(run_key, *args, **kwargs)
-            except Exception as error:
-                error.add_note(f"In replication {index} of the study, for method '{name}'.")
-                raise
-            seconds = perf_counter() - start
-            several = {f"{name} {k}": x for k, x in fits.items()} if type(fits) is dict else None
-            for label, fit in (several or {name: fits}).items():
-                records += [(label, *x, index, seconds) for x in _scores(label, fit, truth, prob)]
+    study = _Study(Seed.from_key(rng_key), list(methods.items()), simulate, prob)
+    placement = Placement(executor, checkpoint, chunk_size)
+    identity = {} if checkpoint is None else study.identity()
+    with placement.open(lambda: replace(study, is_shared=True), identity, progress_bar) as tasks:
+        items = range(num_replications)
+        results = tasks.map("Replications", _replications, study, None, items, threads=False)
+    records = []
+    for index, (fits, messages) in enumerate(map(json.loads, results)):
+        for message in messages:
+            warn(message)
+        for place, part, scores, seconds in fits:
+            records += [(study.label(place, part), *x, index, seconds) for x in scores]
     names = ["method", "parameter", *_MEASURES, "lower", "upper", "replication", "seconds"]
     table = pd.DataFrame(records, columns=names).set_index([*names[:2], "replication"])
     if not by_replication:
@@ -68,6 +76,55 @@ def coverage(
         table = pd.DataFrame({**columns, "seconds": groups["seconds"].median()})
     table.attrs["prob"] = prob
     return table
+
+
+@dataclass(frozen=True)
+class _Study:
+    seed: Seed
+    methods: list[tuple[str, Any]]
+    simulate: Callable[..., Any]
+    prob: float
+    is_shared: bool = False  # whether other threads may be running replications too
+
+    def label(self, place: int, part: str | None) -> str:
+        """A fit's name, from its method's place and its key if the method gives several."""
+        return self.methods[place][0] if part is None else f"{self.methods[place][0]} {part}"
+
+    def identity(self) -> dict[str, str]:
+        """A method can be anything with a ``run``, so it is known by its first results."""
+        fits, _ = self.replicate(0)
+        return {
+            "key": digest(self.seed),
+            "settings": digest(([name for name, _ in self.methods], self.prob)),
+            "methods or simulated data": digest([fit[:-1] for fit in fits]),
+        }
+
+    def replicate(self, index: int) -> tuple[list[Any], list[str]]:
+        """Each fit's place, part, scores and seconds, and the warnings that they gave."""
+        data_key, run_key = map(as_key, key_data(self.seed[index].generator(), 2))
+        args, kwargs, truth = _checked(self.simulate(data_key))
+        results = []
+        with collected_warnings() as messages:
+            for place, (name, method) in enumerate(self.methods):
+                start = perf_counter()
+                try:
+                    fits = method.run(run_key, *args, **kwargs)
+                except Exception as error:
+                    error.add_note(f"In replication {index} of the study, for method '{name}'.")
+                    raise
+                seconds = perf_counter() - start
+                for part, fit in fits.items() if type(fits) is dict else [(None, fits)]:
+                    scores = _scores(self.label(place, part), fit, truth, self.prob)
+                    results.append((place, part, scores, seconds))
+        return results, messages
+
+
+def _replications(study: _Study, _: None) -> Callable[[list[int]], np.ndarray]:
+    def run(indices: list[int]) -> np.ndarray:
+        with model_lock if study.is_shared else nullcontext():
+            return np.array([json.dumps(study.replicate(index)) for index in indices])
+
+    return run
 
 
 def _checked(result: Any) -> tuple[Any, Any, Mapping[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,18 +12,12 @@ import numpy as np
 import optimistix as optx
 from jax import lax
 
+from numpyro_mgp.batching import chunk_size, map_batch, stack
 from numpyro_mgp.engines.score_steps import State
 from numpyro_mgp.model.density import Densities, Density
 from numpyro_mgp.model.likelihood import BATCH, Outcome
-from numpyro_mgp.runtime import (
-    Seed,
-    as_key,
-    call_compiled,
-    chunk_size,
-    float_dtype,
-    key_data,
-    stack,
-)
+from numpyro_mgp.runtime import call_compiled, float_dtype, jit
+from numpyro_mgp.seeds import Seed, as_key, key_data
 from numpyro_mgp.tracing import Program
 from numpyro_mgp.units import Units
 
@@ -55,20 +50,29 @@ class ModeFinder:
         return replace(self, densities=self.densities.centred_at(position))
 
     def find(
-        self, seed: Seed, counts: Sequence[np.ndarray], starts: Sequence[State], simulations: int
+        self,
+        seeds: Sequence[Seed],
+        counts: Sequence[np.ndarray],
+        starts: Sequence[State],
+        simulations: int,
     ) -> list[tuple[Mode, bool]]:
-        """For up to ``batch_size`` bags, the last point reached and whether it is a mode.
+        """For each bag, the last point reached and whether it is a mode.
 
         ``simulations`` is the number of outcomes for an information with no quadrature.
         """
         count, dtype = len(counts), float_dtype()
+        if count > (size := self.batch_size):
+            parts = (
+                (x[i : i + size] for x in (seeds, counts, starts)) for i in range(0, count, size)
+            )
+            return [mode for part in parts for mode in self.find(*part, simulations)]  # type: ignore
         slots = np.minimum(np.arange(self.batch_size), count - 1)
         table = np.stack(counts)[slots]
         density = self.densities(table)
         shared = replace(density, weights={}), self.prior, self.outcomes
         rounds = np.int32(-(-simulations // (BATCH * len(self.units.of_row))))
         weights = density.weights, self.units.to_rows(table).astype(dtype)
-        keys = key_data(seed.generator(), len(slots))
+        keys = np.stack([key_data(seed.generator()) for seed in seeds])[slots]
         states = jax.tree.map(lambda x: x[slots].astype(dtype), stack(list(starts)))
         active, results = np.arange(len(slots)) < count, {}
         for attempt in range(_MAX_ROUNDS):
@@ -89,7 +93,7 @@ class ModeFinder:
         return [results[i] for i in range(count)]
 
 
-@jax.jit
+@jit
 def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
     density, prior, outcomes = shared
 
@@ -107,7 +111,7 @@ def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
         skipped = Mode(state, 0.0, 0.0, 0.0, 0.0, False)
         return lax.cond(active, lambda: _improve(*args), lambda: skipped)
 
-    return lax.map(one, batch)
+    return map_batch(one, batch)
 
 
 def _improve(
@@ -146,7 +150,8 @@ def _improve(
     scale = jnp.abs(jnp.diag(precision))
     scale = lax.rsqrt(jnp.where(scale > 0, scale, 1))
     values, vectors = jnp.linalg.eigh(precision * jnp.outer(scale, scale))
-    turn = scale[:, None] * vectors * lax.rsqrt(jnp.maximum(jnp.abs(values), 1e-5))
+    # Rounding can rotate the eigenvectors at will, and leaves this symmetric root alone.
+    turn = scale[:, None] * vectors * lax.rsqrt(jnp.maximum(jnp.abs(values), 1e-5)) @ vectors.T
     newton = -gradient @ turn + 1e-12
     decrement = jnp.sum(newton**2)
     beyond = z + 2 * turn @ newton / jnp.sqrt(decrement)
@@ -164,15 +169,30 @@ def _information(
     rounds: jax.Array,
 ) -> jax.Array:
     """The weighted sum of a site's expected information, in whitened coordinates."""
-    values, mask, jacobian = site.linearise(position, root)
-    keys = jax.random.split(rng_key, mask.shape)
-    each = jax.vmap(jax.vmap(lambda key, values: site.information(key, values, rounds)[1]))
-    weights = weights[site.rows.offset :][: site.rows.length, None] * mask
-    information = jnp.moveaxis(each(keys, values), (2, 3), (0, 1))
-    information = jnp.where(weights > 0, weights * information, 0)
-    # Rows lie along the last axes, where XLA vectorises.
-    if len(information) < 4:
-        weighted = sum(f * jacobian[:, k, None] for k, f in enumerate(information))
-    else:
-        weighted = jnp.einsum("abrc,pbrc->parc", information, jacobian)
-    return jnp.tensordot(jacobian, weighted, ((1, 2, 3), (1, 2, 3)))
+    length, size = site.rows.length, site.block_length
+    weights = weights[site.rows.offset :][:length]
+
+    def block(start: Any) -> jax.Array:
+        if size == length:
+            (values, mask, jacobian), own = site.linearise(position, root), weights
+        else:
+            rows = start + jnp.arange(size)
+            own, rows = jnp.where(rows < length, weights[rows], 0), site.rows.offset + rows
+            values, mask, jacobian = jax.vmap(
+                partial(site.linearise, position, root), 0, (0, 0, 2)
+            )(rows)
+        keys = jax.random.split(jax.random.fold_in(rng_key, start), mask.shape)
+        each = jax.vmap(jax.vmap(lambda key, values: site.information(key, values, rounds)[1]))
+        information, own = jnp.moveaxis(each(keys, values), (2, 3), (0, 1)), own[:, None] * mask
+        information = jnp.where(own > 0, own * information, 0)
+        # Rows lie along the last axes, where XLA vectorises.
+        if len(information) < 4:
+            weighted = sum(f * jacobian[:, k, None] for k, f in enumerate(information))
+        else:
+            weighted = jnp.einsum("abrc,pbrc->parc", information, jacobian)
+        return jnp.tensordot(jacobian, weighted, ((1, 2, 3), (1, 2, 3)))
+
+    if size == length:
+        return block(0)
+    count = -(-length // size)
+    return lax.fori_loop(0, count, lambda i, total: total + block(i * size), jnp.zeros_like(root))

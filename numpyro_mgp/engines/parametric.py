@@ -3,27 +3,28 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
 from numpyro_mgp.engines.mode import Mode, ModeFinder
-from numpyro_mgp.engines.paths import Inputs, Paths, path, record, recorded_steps
+from numpyro_mgp.engines.paths import Inputs, Paths, check_length, path, record, recorded_steps
 from numpyro_mgp.engines.protocol import Future
 from numpyro_mgp.engines.score_steps import ScoreSteps, State
 from numpyro_mgp.errors import ModelError, check_memory, warn
+from numpyro_mgp.jobs import Job, by_draw
 from numpyro_mgp.model.density import Densities
 from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.likelihood import Outcome, read_outcomes
-from numpyro_mgp.model.sampler import ModelSampler, Simulated
+from numpyro_mgp.model.report import report
+from numpyro_mgp.model.sampler import ModelSampler
 from numpyro_mgp.model.start import check_precision, find_start, read_model
 from numpyro_mgp.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
-from numpyro_mgp.runtime import Seed, call_compiled, parallel_map
+from numpyro_mgp.runtime import call_compiled, jit, parallel_map
+from numpyro_mgp.seeds import Seed
 from numpyro_mgp.tracing import map_in_batches
 
 _REMEDY = "Use `PosteriorPredictive(model)` as the engine, or `bag(NUTS(model))`."
@@ -55,7 +56,7 @@ class Parametric:
         return ParametricSampler(read_model(Call(self.model, args, kwargs)), request, self.strict)
 
 
-@partial(jax.jit, static_argnames=("tail", "recorded"))
+@partial(jit, static_argnames=("tail", "recorded"))
 def _paths(
     steps: ScoreSteps, index: Any, states: State, inputs: Inputs, tail: bool, recorded: bool
 ) -> Any:
@@ -125,52 +126,28 @@ class ParametricSampler(ModelSampler):
         rows = jax.ShapeDtypeStruct((self.horizon,), np.int32)
         return rows, {name: outcomes(site) for name, site in self.outcomes.items()}
 
-    def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
+    def sample(self, job: Job) -> Draws:
         request, model, outcomes = self.request, self.probe.model, self.outcomes
-        every, kept = bags or Bags(self.units, seed), bool(request.functionals)
-        paths = Paths(every, num_draws, self.horizon)
-        paths.check_size(kept or not request.tail)
-        check_memory(
-            8 * every.count * model.size**2,
-            f"The precisions of {every.count:,} bags",
-            "Use fewer bags, or a model with fewer parameters.",
-        )
-        free = sum(s.table.shapes[1].size * s.score.shapes.size for s in outcomes.values())
-        check_memory(16 * free * model.size, "The Fisher information", _REMEDY)
+        check_length(self.horizon, job.total if request.functionals or not request.tail else 16)
+        check_memory(64 * model.size**2, "The precision", _REMEDY)
+        for site in outcomes.values():
+            check_memory(16 * site.block_values * model.size, "The Fisher information", _REMEDY)
         steps = recorded_steps(self.horizon) if request.record_paths else np.zeros(0)
-        self.check_size(every.count * num_draws * (1 + len(steps)))
+        self.check_size(job.total * (1 + len(steps)))
         self._check_mode_is_typical()
-
-        finder, centre = self._full_mode(seed["information"])
-        modes = self._bag_modes(seed["modes"], finder, centre, bags) if bags else [centre]
-        index = jax.device_put(np.arange(self.structure.rows.count, dtype=np.int32))
-
-        def advance(states: State, inputs: Inputs) -> Any:
-            # Flat batches of one size, so that all runs of a model share a compiled program.
-            shape = inputs.key.shape[:2]
-            count = shape[0] * shape[1]
-            places = np.unravel_index(np.arange(paths.room(model.size**2)) % count, shape)
-            states = jax.tree.map(lambda x: x[places[0]], states)
-            inputs = jax.tree.map(lambda x: x[places], inputs)
-            options = request.tail, request.record_paths
-            last, drawn, along = call_compiled(
-                _paths, ScoreSteps(outcomes), index, states, inputs, *options
-            )
-            results = last, along, Simulated(inputs.rows, drawn and drawn[0]) if kept else None
-            return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), results)
-
-        positions, along, simulated = paths.run(
-            seed["paths"], lambda i, _: modes[i].state, advance, model.size**2, request.progress_bar
-        )
+        centre = job.once("mode", lambda: self._full_mode(job.seed["information"]))
+        results = job.map("Bags", _simulate, centre, self.paths(job).batch_size)
+        gaps = np.repeat(np.sqrt(results.pop("decrement")), job.num_draws)
+        results = jax.tree.map(by_draw, results)
+        positions, along = results["positions"], results["along"]
         if not np.isfinite(positions).all():
             name = model.latent_at(int(np.isfinite(positions).all(0).argmin()))
             raise ModelError(
                 f"Some paths took site '{name}' to infinity, as the data say too little "
                 f"about it. Give it a tighter prior. {_REMEDY}"
             )
-        gaps = np.repeat([np.sqrt(mode.decrement) for mode in modes], num_draws)
         attrs = {"horizon": self.horizon}
-        draws = self.report(seed["report"], bags, positions, {"mode_gap": gaps}, attrs, simulated)
+        draws = report(job, positions, {"mode_gap": gaps}, attrs, results["simulated"])
         if along is None:
             return draws
         return replace(draws, paths=self._values_along(along), coords={"step": steps})
@@ -181,18 +158,25 @@ class ParametricSampler(ModelSampler):
         values = map_in_batches(program, len(flat), lambda i: (flat[i],))
         return {name: x.reshape(positions.shape[:2] + x.shape[1:]) for name, x in values.items()}
 
-    def _full_mode(self, seed: Seed) -> tuple[ModeFinder, Mode]:
-        """The best mode from several starts, and a finder that is precise near it."""
+    def paths(self, job: Job) -> Paths:
+        return Paths(job, self.horizon, self.probe.model.size**2)
+
+    @cached_property
+    def finder(self) -> ModeFinder:
         model, data = self.probe.model, self.structure.rows.sites
         prior = model.terms.select(lambda terms: {k: terms[k] for k in terms if k not in data})
         densities = Densities.create(self.probe, self.structure)
-        finder = ModeFinder(densities, self.units, prior, self.outcomes)
+        return ModeFinder(densities, self.units, prior, self.outcomes)
+
+    def _full_mode(self, seed: Seed) -> dict[str, Any]:
+        """The best mode from several starts, as plain values that can be sent and saved."""
+        model, finder = self.probe.model, self.finder
         ones, root = ([np.ones(self.units.count)], np.eye(model.size) / np.sqrt(self.units.count))
 
         def search(index: int) -> tuple[Mode, bool]:
             # The starts do not depend on the key, so neither does the mode that is chosen.
             start = State(find_start(model, np.random.default_rng(index), slack=3), root)
-            return finder.find(seed, ones, [start], _SIMULATIONS_PER_BAG)[0]
+            return finder.find([seed], ones, [start], _SIMULATIONS_PER_BAG)[0]
 
         results = parallel_map(search, range(_NUM_STARTS))
         modes = [mode for mode, found in results if found] or [results[0][0]]
@@ -200,30 +184,20 @@ class ParametricSampler(ModelSampler):
         centres = np.nan_to_num([mode.state.position for mode in modes])
         best = modes[heaviest_mode(heights, centres)]
         finder = finder.centred_at(best.state.position)
-        ((mode, found),) = finder.find(seed, ones, [best.state], _SIMULATIONS)
+        ((mode, found),) = finder.find([seed], ones, [best.state], _SIMULATIONS)
         if not found:
-            raise self._no_mode(mode, "", "")
+            raise self.no_mode(mode, "", "")
         precision = np.linalg.inv(mode.state.root.astype(float))
         check_precision(model, mode.state.position, np.linalg.norm(precision, axis=0))
         distances = np.linalg.norm((centres - mode.state.position) @ precision.T, axis=1)
         if np.any((distances > 3) & (heights > heights.max() - NEGLIGIBLE / 2)):
             warn_of_modes()
-        return finder, mode
+        # The Cholesky factor, so that draws do not depend on which start got here.
+        upper = np.linalg.qr(mode.state.root.astype(float).T, mode="r")
+        root = (upper.T * np.sign(np.diag(upper))).astype(mode.state.root.dtype)
+        return {"position": mode.state.position, "root": root, "decrement": float(mode.decrement)}
 
-    def _bag_modes(self, seed: Seed, finder: ModeFinder, centre: Mode, bags: Bags) -> list[Mode]:
-        def search(first: int) -> list[tuple[Mode, bool]]:
-            counts = [bags[i] for i in range(first, min(first + finder.batch_size, bags.count))]
-            starts = [centre.state] * len(counts)
-            return finder.find(seed[first], counts, starts, _SIMULATIONS_PER_BAG)
-
-        firsts = range(0, bags.count, finder.batch_size)
-        results = [*chain(*parallel_map(search, firsts, "Bags", self.request.progress_bar))]
-        for index, (mode, found) in enumerate(results):
-            if not found:
-                raise self._no_mode(mode, f" in bag {index}", ' Or try `weights="dirichlet"`.')
-        return [mode for mode, _ in results]
-
-    def _no_mode(self, mode: Mode, where: str, remedy: str) -> ModelError:
+    def no_mode(self, mode: Mode, where: str, remedy: str) -> ModelError:
         with np.errstate(all="ignore"):
             size = np.abs(mode.state.position) + np.linalg.norm(mode.state.root, axis=1)
         name = self.probe.model.latent_at(int(np.nan_to_num(size, nan=np.inf).argmax()))
@@ -232,3 +206,41 @@ class ParametricSampler(ModelSampler):
             f"site '{name}' is the least settled. It may be unidentified, separate the "
             f"data or be a scale that collapses. Give it a tighter prior. {_REMEDY}{remedy}"
         )
+
+
+def _simulate(job: Job, centre: Any) -> Callable[[list[int]], Any]:
+    sampler: ParametricSampler = job.sampler
+    request, bags, paths = sampler.request, job.every, sampler.paths(job)
+    start = State(centre["position"], centre["root"])
+    finder = sampler.finder.centred_at(start.position) if job.bags else sampler.finder
+    index = jax.device_put(np.arange(sampler.structure.rows.count, dtype=np.int32))
+
+    def advance(states: State, inputs: Inputs) -> Any:
+        # Flat batches of one size, so that all runs of a model share a compiled program.
+        shape = inputs.key.shape[:2]
+        count = shape[0] * shape[1]
+        places = np.unravel_index(np.arange(paths.room) % count, shape)
+        states = jax.tree.map(lambda x: x[places[0]], states)
+        inputs = jax.tree.map(lambda x: x[places], inputs)
+        options = request.tail, request.record_paths
+        last, drawn, along = call_compiled(
+            _paths, ScoreSteps(sampler.outcomes), index, states, inputs, *options
+        )
+        simulated = {"rows": inputs.rows, "outcomes": drawn and drawn[0]}
+        results = {"positions": last, "along": along, "simulated": None}
+        results |= {"simulated": simulated} if request.functionals else {}
+        return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), results)
+
+    def simulate(members: list[int]) -> Any:
+        counts, states, decrements = [bags[bag] for bag in members], [start], [centre["decrement"]]
+        if job.bags:
+            seeds = [job.seed["modes", bag] for bag in members]
+            modes = finder.find(seeds, counts, states * len(members), _SIMULATIONS_PER_BAG)
+            for bag, (mode, found) in zip(members, modes, strict=True):
+                if not found:
+                    raise sampler.no_mode(mode, f" in bag {bag}", ' Or try `weights="dirichlet"`.')
+            states, decrements = [m.state for m, _ in modes], [m.decrement for m, _ in modes]
+        weights = dict(zip(members, map(bags.units.to_rows, counts), strict=True))
+        return paths.run(weights, states, advance) | {"decrement": np.array(decrements)}
+
+    return simulate

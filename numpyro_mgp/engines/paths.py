@@ -8,10 +8,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from numpyro_mgp.bags import Bags
+from numpyro_mgp.batching import chunk_size, chunks, padded, stack
 from numpyro_mgp.engines.protocol import Future
 from numpyro_mgp.errors import check_memory
-from numpyro_mgp.runtime import Seed, as_key, chunk_size, chunks, key_data, parallel_map, stack
+from numpyro_mgp.jobs import Job
+from numpyro_mgp.runtime import parallel_map
+from numpyro_mgp.seeds import Seed, as_key, key_data
 from numpyro_mgp.urn import draw_rows, draw_shares
 
 _NUM_RECORDED = 41
@@ -68,62 +70,47 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Paths:
-    """A run's paths: ``num_draws`` in each bag, of ``num_steps`` single steps."""
+    """A job's paths, each of ``num_steps`` single steps."""
 
-    bags: Bags
-    num_draws: int
+    job: Job
     num_steps: int
+    width: int  # the values in the largest array that one path needs
     # The further steps for which `Inputs.shares` is wanted; it costs O(n) a path.
     shared_steps: float = 0
 
+    @property
+    def room(self) -> int:
+        """The most paths in one block."""
+        return chunk_size(max(self.width, 4 * self.num_steps))
+
+    @property
+    def batch_size(self) -> int:
+        """The bags in one block."""
+        bags = self.job.every
+        most = min(-(-bags.count // _MIN_TASKS), chunk_size(len(bags.units.of_row)))
+        return int(np.clip(self.room // self.job.num_draws, 1, most))
+
     def run(
-        self,
-        seed: Seed,
-        start: Callable[[int, np.ndarray], Any],
-        advance: Callable[[Any, Inputs], Any],
-        width: int,
-        progress_bar: bool | None,
+        self, weights: dict[int, np.ndarray], states: list[Any], advance: Callable[..., Any]
     ) -> Any:
-        """The results of every bag's paths in turn.
+        """Results by (bag, path), for up to ``batch_size`` bags.
 
         Args:
-            start: a bag's first state, from its index and weights. It is held only while
-                that bag's paths run.
+            weights: of the rows, by bag.
+            states: where the same bags' paths start.
             advance: takes states by bag and inputs by (bag, path), in blocks of one shape.
-            width: the values in the largest array that one path needs.
         """
-        count, num_draws = self.bags.count, self.num_draws
-        room = self.room(width)
-        slots = chunks(num_draws, -(-num_draws // -(-num_draws // room)))
-        groups = chunks(count, int(np.clip(room // num_draws, 1, -(-count // _MIN_TASKS))))
+        job, num_draws = self.job, self.job.num_draws
+        slots = chunks(num_draws, -(-num_draws // -(-num_draws // self.room)))
+        first = stack(padded(states, self.batch_size))
 
-        def group(members: np.ndarray) -> Any:
-            weights = {bag: self.bags.rows(bag) for bag in set(members.tolist())}
-            own = {bag: start(bag, rows) for bag, rows in weights.items()}
-            states = stack([own[bag] for bag in members])
+        def block(slot: np.ndarray) -> Any:
+            seeds = {bag: job.seed["paths", bag, slot[0]] for bag in weights}
+            inputs = [self._inputs(seeds[bag], weights[bag], len(slot)) for bag in weights]
+            return advance(first, stack(padded(inputs, self.batch_size)))
 
-            def block(slot: np.ndarray) -> Any:
-                inputs = [self._inputs(seed[b, slot[0]], weights[b], len(slot)) for b in members]
-                return advance(states, stack(inputs))
-
-            if count == 1:
-                blocks = parallel_map(block, slots, "Paths", progress_bar)
-            else:
-                blocks = [block(slot) for slot in slots]
-            return jax.tree.map(lambda *x: np.concatenate(x, 1)[:, :num_draws], *blocks)
-
-        if count == 1:
-            results = [group(groups[0])]
-        else:
-            results = parallel_map(group, groups, "Bags", progress_bar)
-        return jax.tree.map(
-            lambda *x: np.concatenate(x)[:count].reshape(count * num_draws, *x[0].shape[2:]),
-            *results,
-        )
-
-    def room(self, width: int) -> int:
-        """The most paths in one block."""
-        return chunk_size(max(width, 4 * self.num_steps))
+        blocks = parallel_map(block, slots, "Paths", job.bags is None and job.tasks.progress_bar)
+        return jax.tree.map(lambda *x: np.concatenate(x, 1)[: len(states), :num_draws], *blocks)
 
     def _inputs(self, seed: Seed, weights: np.ndarray, size: int) -> Inputs:
         rng = seed.generator()
@@ -132,9 +119,7 @@ class Paths:
             return Inputs(keys, rows)
         return Inputs(keys, rows, draw_shares(rng, weights, rows, self.shared_steps))
 
-    def check_size(self, kept: bool) -> None:
-        """Refuse paths too long to run. ``kept`` says whether their rows are stored."""
-        held = self.bags.count * self.num_draws if kept else 16
-        check_memory(
-            16 * held * self.num_steps, f"Paths of {self.num_steps:,} steps", "Shorten `horizon`."
-        )
+
+def check_length(num_steps: int, num_held: int = 16) -> None:
+    """Refuse paths too long to run, when the rows of this many are held at once."""
+    check_memory(16 * num_held * num_steps, f"Paths of {num_steps:,} steps", "Shorten `horizon`.")

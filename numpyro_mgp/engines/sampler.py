@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -9,13 +10,16 @@ import numpy as np
 
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws, Request
-from numpyro_mgp.engines.paths import Inputs, Paths, path, record, recorded_steps
+from numpyro_mgp.engines.paths import Inputs, Paths, check_length, path, record, recorded_steps
 from numpyro_mgp.engines.population import EnginePopulation
 from numpyro_mgp.engines.protocol import Engine, Future, Plan, defines
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
+from numpyro_mgp.jobs import Job, by_draw
+from numpyro_mgp.jobs.identity import split_programs
 from numpyro_mgp.model.inputs import Call, as_arrays
 from numpyro_mgp.population import apply_functionals, check_functionals
-from numpyro_mgp.runtime import KEY, Seed, as_key, float_dtype, key_data
+from numpyro_mgp.runtime import float_dtype
+from numpyro_mgp.seeds import KEY, Seed, as_key, key_data
 from numpyro_mgp.starvation import starved_column
 from numpyro_mgp.tracing import Program, run
 from numpyro_mgp.units import Design, Units, make_units
@@ -28,6 +32,7 @@ class EngineSampler:
     call: Call
     data: Any
     units: Units
+    start: Any = None  # the first state of an unbagged run, where plain Python makes it
 
     @classmethod
     def create(cls, engine: Engine, request: Request, args: Any, kwargs: Any) -> "EngineSampler":
@@ -64,10 +69,24 @@ class EngineSampler:
             return "multinomial", "every resample informs every parameter"
         return "dirichlet", "resamples would leave a coefficient short of data"
 
-    def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
+    @property
+    def identity(self) -> dict[str, Any]:
+        with _precision(engine := self.plan.engine):
+            code, arrays = split_programs(self._one_path, *filter(None, [self._init]))
+        # Plain Python cannot be traced, so it is known by its options and its bytecode.
+        options = (vars(engine), getattr(engine.init, "__code__", None)) if engine.host_init else ()
+        model = type(engine).__name__, code, jax.tree.structure(self._one_path.shapes)
+        return {"model": model, "data": (self.data, arrays), "settings": options}
+
+    def sample(self, job: Job) -> Draws:
         with _precision(self.plan.engine):
-            results = self._simulate(seed, bags or Bags(self.units, seed), num_draws)
-        self._check(results, num_draws)
+            if job.bags is None and self.plan.engine.host_init:
+                job = replace(job, sampler=replace(self, start=self._first_state(job.seed, 0)))
+            size = sum(x.size for x in jax.tree.leaves(job.sampler._one_path.shapes))
+            check_memory(16 * job.total * size, "The draws", "Ask for fewer.")
+            results = job.map("Bags", _simulate, None, job.sampler._paths(job).batch_size)
+        results = jax.tree.map(by_draw, results)
+        self._check(results, job)
         data, leaves = self.data, jax.tree.leaves(self.data)
         named = data if isinstance(data, dict) else {f"data_{i}": x for i, x in enumerate(leaves)}
         steps = {"step": recorded_steps(self.horizon)} if self.request.record_paths else {}
@@ -98,45 +117,43 @@ class EngineSampler:
             single = min(single, engine.exact_steps)
         return single, np.inf if request.tail and defines(engine, "tail") else self.horizon - single
 
-    def _simulate(self, seed: Seed, bags: Bags, num_draws: int) -> dict[str, Any]:
-        single, rest = self.steps
-        paths = Paths(bags, num_draws, single)
-        paths.check_size(kept=False)
-        start, shapes = self._starts(seed["init"], bags)
-        rows = jax.ShapeDtypeStruct((single,), np.int32)
-        # Tracing on every run means that an engine's attributes are never stale.
-        one = Program.trace(self._path, shapes, Inputs(KEY, rows, shapes[1]))
-        graph = one.graph
-        if graph.inputs[-1] in graph.ancestors(graph.outputs):
-            paths = replace(paths, shared_steps=rest or np.inf)
-        values = sum(x.size for x in jax.tree.leaves(one.shapes))
-        check_memory(16 * bags.count * num_draws * values, "The draws", "Ask for fewer.")
-
-        def advance(states: Any, inputs: Inputs) -> Any:
-            return run(one, states, inputs, how=_by_bag_and_path, hot=True)
-
-        width = max(graph.avals[v].size for v in graph.descendants(graph.inputs[-3:]))
-        return paths.run(seed["paths"], start, advance, width, self.request.progress_bar)
-
-    def _starts(self, seed: Seed, bags: Bags) -> tuple[Callable[[int, np.ndarray], Any], Any]:
-        """A function for each bag's first state and weights, and their shapes."""
-        engine, dtype = self.plan.engine, float_dtype()
-
-        def inputs(bag: int, weights: np.ndarray) -> tuple[Any, Any]:
-            return key_data(seed[bag].generator()), weights.astype(dtype)
-
+    @cached_property
+    def _init(self) -> Program | None:
+        """Key and weights -> a first state, unless that is made in plain Python."""
+        engine = self.plan.engine
         if engine.host_init:
-            data = jax.tree.map(np.asarray, self.data)
-
-            def start(key: Any, weights: Any) -> Any:
-                return jax.tree.map(np.asarray, engine.init(key, data, weights)), weights
-
-            first = start(*inputs(0, bags.rows(0)))
-            return lambda bag, weights: start(*inputs(bag, weights)) if bag else first, first
-        weights = jax.ShapeDtypeStruct((len(self.units.of_row),), dtype)
-        init = Program.trace(lambda k, w: (engine.init(as_key(k), self.data, w), w), KEY, weights)
+            return None
+        init = Program.trace(lambda k, w: engine.init(as_key(k), self.data, w), KEY, self._weights)
         check_memory(32 * init.size, f"The start of {type(engine).__name__}", "Use less data.")
-        return lambda bag, weights: run(init, *inputs(bag, weights), hot=True), init.shapes
+        return init
+
+    @property
+    def _weights(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((len(self.units.of_row),), float_dtype())
+
+    def _first_state(self, seed: Seed, bag: int, weights: Any = None) -> Any:
+        if self.start is not None:
+            return self.start
+        key: Any = key_data(seed["init", bag].generator())
+        weights = np.ones(self._weights.shape, float_dtype()) if weights is None else weights
+        if self._init is not None:
+            return run(self._init, key, weights, hot=True)
+        data = jax.tree.map(np.asarray, self.data)
+        return jax.tree.map(np.asarray, self.plan.engine.init(key, data, weights))
+
+    @cached_property
+    def _one_path(self) -> Program:
+        """Traced on every run, so that an engine's attributes are never stale."""
+        check_length(self.steps[0])
+        first = self._first_state(Seed((0,)), 0) if self._init is None else self._init.shapes
+        inputs = Inputs(KEY, jax.ShapeDtypeStruct(self.steps[:1], np.int32), self._weights)
+        return Program.trace(self._path, (first, self._weights), inputs)
+
+    def _paths(self, job: Job) -> Paths:
+        graph, (single, rest) = self._one_path.graph, self.steps
+        width = max(graph.avals[v].size for v in graph.descendants(graph.inputs[-3:]))
+        reads_shares = graph.inputs[-1] in graph.ancestors(graph.outputs)
+        return Paths(job, single, width, (rest or np.inf) if reads_shares else 0)
 
     def _path(self, start: Any, inputs: Inputs) -> dict[str, Any]:
         engine, request, data, rest = self.plan.engine, self.request, self.data, self.steps[1]
@@ -162,11 +179,11 @@ class EngineSampler:
             "paths": record(engine, data, first, key, rows) if request.record_paths else {},
         }
 
-    def _check(self, results: Mapping[str, Any], num_draws: int) -> None:
+    def _check(self, results: Mapping[str, Any], job: Job) -> None:
         engine = type(self.plan.engine).__name__
 
         def first_bags(bad: np.ndarray) -> list[int]:
-            return np.unique(np.nonzero(bad)[0] // num_draws)[:5].tolist()
+            return np.unique(np.nonzero(bad)[0] // job.num_draws + job.every.first)[:5].tolist()
 
         for name, draws in results["estimate"].items():
             if bad := first_bags(~np.isfinite(draws)):
@@ -180,6 +197,27 @@ class EngineSampler:
                 f"The start of {engine} had not settled in bags {bad}, so its draws may be "
                 "off centre. `sample_stats` shows where."
             )
+
+
+def _simulate(job: Job, _: None) -> Callable[[list[int]], Any]:
+    sampler: EngineSampler = job.sampler
+    engine, bags = sampler.plan.engine, job.every
+    with _precision(engine):
+        paths, dtype = sampler._paths(job), float_dtype()
+
+    def start(bag: int, weights: np.ndarray) -> Any:
+        weights = weights.astype(dtype)
+        return sampler._first_state(job.seed, bag, weights), weights
+
+    def advance(states: Any, inputs: Inputs) -> Any:
+        return run(sampler._one_path, states, inputs, how=_by_bag_and_path, hot=True)
+
+    def simulate(members: list[int]) -> Any:
+        weights = {bag: bags.rows(bag) for bag in members}
+        with _precision(engine):
+            return paths.run(weights, list(map(start, members, weights.values())), advance)
+
+    return simulate
 
 
 def _prior_attrs(results: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from numpyro_mgp.model.likelihood import BATCH, Outcome
-from numpyro_mgp.runtime import as_key
+from numpyro_mgp.seeds import as_key
 
 
 class State(NamedTuple):

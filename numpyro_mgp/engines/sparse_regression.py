@@ -16,7 +16,7 @@ from numpyro_mgp.engines.protocol import Engine, Future, Plan, spaced_normals
 from numpyro_mgp.engines.score_steps import State as Position
 from numpyro_mgp.engines.score_steps import rank_one
 from numpyro_mgp.errors import DataError, check_positive
-from numpyro_mgp.runtime import as_key
+from numpyro_mgp.seeds import as_key
 
 _MAX_ITERATIONS = 2000
 _TOLERANCE = 1e-8  # for the squared length of an EM step, in conditional posterior SDs

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_mgp.mcmc.kernel import BUFFER, STATS, Plan, Settings, transitions
+from numpyro_mgp.batching import padded, stack
+from numpyro_mgp.mcmc.kernel import BUFFER, STATS, Plan, Settings, batched_transitions, transitions
 from numpyro_mgp.mcmc.metric import Metric, estimate_metric
 from numpyro_mgp.model.density import offset
-from numpyro_mgp.runtime import call_compiled, concatenate, float_dtype, key_data
+from numpyro_mgp.runtime import call_compiled, float_dtype
+from numpyro_mgp.seeds import key_data
 
 # Shares of the warm-up, each followed by a new metric. The rest tunes the step size.
 _WINDOWS = (0.025, 0.025, 0.04, 0.06, 0.09, 0.15, 0.21, 0.3)
@@ -32,42 +34,9 @@ class Chain:
     target_accept_prob: float
 
     def run(
-        self,
-        rng: np.random.Generator,
-        num_draws: int,
-        *,
-        burn_in: int = 0,
-        thinning: int = 1,
-        tune: bool = False,
-        early: bool = False,
+        self, rng: np.random.Generator, num_draws: int, **options: Any
     ) -> tuple["Chain", Trace]:
-        """Draw after a burn-in that tunes the step size. ``tune`` goes on tuning it."""
-        dtype, size = float_dtype(), len(self.position)
-        metric = Metric(*(part.astype(dtype) for part in self.metric))
-        z, step_size = metric.whiten(self.position).astype(dtype), self.step_size
-        parts = []
-        for done in range(0, num_draws, BUFFER):
-            count, skip = min(BUFFER, num_draws - done), 0 if done else burn_in
-            adapt = (skip + tune * count * thinning) * self.settings.adapt_step_size
-            plan = Plan(adapt, skip, count, thinning, early, self.target_accept_prob, step_size)
-            rows, tuned = call_compiled(
-                transitions,
-                self.settings,
-                self.density,
-                metric,
-                z,
-                key_data(rng),
-                np.array(plan, dtype),
-            )
-            parts.append(rows[:count])
-            z, step_size = parts[-1][-1, :size], float(tuned)
-        zs, gradients, stats = np.split(concatenate(parts).astype(float), [size, 2 * size], 1)
-        named = dict(zip(STATS, stats.T, strict=True))
-        shift = offset(self.density)
-        named["lp"], named["energy"] = named["lp"] + shift, named["energy"] - shift
-        named["step_size"] = np.full(num_draws, step_size)
-        trace = Trace(metric.position(zs), metric.gradient(gradients), named)
-        return replace(self, position=trace.positions[-1], step_size=step_size), trace
+        return run_together([self], [rng], num_draws, **options)[0]
 
     def adapted_to(self, trace: Trace) -> "Chain":
         if not self.settings.adapt_mass_matrix:
@@ -87,6 +56,60 @@ class Chain:
                 extra -= 1
         burn_in = max(round((1 - sum(_WINDOWS)) * num_warmup), 20)
         return chain.run(rng, 1, burn_in=burn_in)[0]
+
+
+def run_together(
+    chains: list[Chain],
+    rngs: list[np.random.Generator],
+    num_draws: int,
+    *,
+    burn_in: int = 0,
+    thinning: int = 1,
+    tune: bool = False,
+    early: bool = False,
+    width: int = 1,
+) -> list[tuple[Chain, Trace]]:
+    """Draw after a burn-in that tunes the step size. ``tune`` goes on tuning it.
+
+    Up to ``width`` chains, with positions of one size, advance in one compiled call.
+    """
+    dtype, size, settings = float_dtype(), len(chains[0].position), chains[0].settings
+    metrics = [Metric(*(part.astype(dtype) for part in chain.metric)) for chain in chains]
+    zs = [m.whiten(c.position).astype(dtype) for m, c in zip(metrics, chains, strict=True)]
+    step_sizes, parts = [chain.step_size for chain in chains], []
+    for done in range(0, num_draws, BUFFER):
+        count, skip = min(BUFFER, num_draws - done), 0 if done else burn_in
+        adapt = (skip + tune * count * thinning) * settings.adapt_step_size
+        plans = [
+            np.array(Plan(adapt, skip, count, thinning, early, c.target_accept_prob, step), dtype)
+            for c, step in zip(chains, step_sizes, strict=True)
+        ]
+        inputs = list(zip(metrics, zs, map(key_data, rngs), plans, strict=True))
+        rows, tuned = _advance(chains, inputs, width)
+        parts.append(rows[:, :count])
+        zs, step_sizes = list(rows[:, count - 1, :size]), tuned.tolist()
+    return list(map(_finish, chains, metrics, np.concatenate(parts, 1, dtype=float), step_sizes))
+
+
+def _advance(chains: list[Chain], inputs: list[Any], width: int) -> list[np.ndarray]:
+    settings, density = chains[0].settings, chains[0].density
+    if width == 1:
+        return [x[None] for x in call_compiled(transitions, settings, density, *inputs[0])]
+    own = [{name: getattr(c.density, name) for name in density.BY_BAG} for c in chains]
+    batches = stack(padded(own, width)), *stack(padded(inputs, width))
+    shared = replace(density, **dict.fromkeys(density.BY_BAG))
+    results = call_compiled(batched_transitions, settings, shared, *batches)
+    return [x[: len(chains)] for x in results]
+
+
+def _finish(chain: Chain, metric: Metric, rows: np.ndarray, step: float) -> tuple[Chain, Trace]:
+    size = len(chain.position)
+    zs, gradients, stats = np.split(rows, [size, 2 * size], 1)
+    named, shift = dict(zip(STATS, stats.T, strict=True)), offset(chain.density)
+    named["lp"], named["energy"] = named["lp"] + shift, named["energy"] - shift
+    named["step_size"] = np.full(len(rows), step)
+    trace = Trace(metric.position(zs), metric.gradient(gradients), named)
+    return replace(chain, position=trace.positions[-1], step_size=step), trace
 
 
 def _is_unsettled(trace: Trace) -> bool:

@@ -4,7 +4,7 @@ Warm-up, sampling, bags and audits therefore share one compiled program.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from numpyro.infer.hmc_util import dual_averaging
 
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.mcmc.metric import Metric
-from numpyro_mgp.runtime import as_key
+from numpyro_mgp.runtime import jit
+from numpyro_mgp.seeds import as_key
 
 BUFFER = 32  # draws that one call can return
 _EARLY_DEPTH = 6  # long trajectories are wasted until the metric is roughly right
@@ -89,8 +90,7 @@ def _value_and_grad(forward_mode: bool, fn: Callable[..., Any]) -> Callable[...,
     return jax.value_and_grad(fn)
 
 
-@partial(jax.jit, static_argnames="settings")
-def transitions(
+def _transitions(
     settings: Settings, density: Any, metric: Metric, z: jax.Array, key: jax.Array, plan: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Rows of (z, gradient, statistics), and the step size to go on with."""
@@ -152,6 +152,17 @@ def transitions(
     carry = start, tune_init(jnp.log(step_size)), step_size, rows
     *_, step_size, rows = lax.fori_loop(0, num_skip + num_draws * thinning, advance, carry)
     return rows, step_size
+
+
+transitions = jit(_transitions, static_argnames="settings")
+
+
+@partial(jit, static_argnames="settings")
+def batched_transitions(settings: Settings, density: Any, own: Any, *batches: Any) -> Any:
+    """The same for several chains, whose densities differ in the fields that ``own`` stacks."""
+    return jax.vmap(lambda x, *rest: _transitions(settings, replace(density, **x), *rest))(
+        own, *batches
+    )
 
 
 def _jittered(settings: Settings, state: Any) -> Any:

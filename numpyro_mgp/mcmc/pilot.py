@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from numpyro_mgp.batching import concatenate
 from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.mcmc.chain import Chain, Trace
 from numpyro_mgp.mcmc.diagnostics import autocorrelation_time, features, r_hat
@@ -13,7 +14,8 @@ from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.model.density import Densities
 from numpyro_mgp.model.start import check_precision, find_start
 from numpyro_mgp.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
-from numpyro_mgp.runtime import Seed, as_key, concatenate, key_data, parallel_map
+from numpyro_mgp.runtime import parallel_map
+from numpyro_mgp.seeds import Seed, as_key, key_data
 
 NUM_CHAINS = 4
 MAX_R_HAT = 1.05

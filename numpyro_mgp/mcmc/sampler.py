@@ -1,21 +1,25 @@
 """The posterior of a model by NUTS, for the data as they are or for their bags."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from numpyro_mgp.bags import Bags
+from numpyro_mgp.batching import concatenate
 from numpyro_mgp.draws import Draws
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
-from numpyro_mgp.mcmc.bagged import sample_bags
+from numpyro_mgp.jobs import Job
+from numpyro_mgp.mcmc.bagged import sample_bags, summarise
 from numpyro_mgp.mcmc.kernel import Settings
 from numpyro_mgp.mcmc.pilot import NUM_CHAINS, Pilot, PilotRun
 from numpyro_mgp.model.centring import Decentred, decentre
 from numpyro_mgp.model.density import Densities
+from numpyro_mgp.model.report import report
 from numpyro_mgp.model.rows import find_rows
-from numpyro_mgp.model.sampler import ModelSampler, Simulated
-from numpyro_mgp.runtime import Seed, concatenate, parallel_map
+from numpyro_mgp.model.sampler import ModelSampler
+from numpyro_mgp.runtime import parallel_map
 from numpyro_mgp.urn import draw_rows
 
 _PILOT_DRAWS = 250
@@ -29,31 +33,36 @@ class NutsSampler(ModelSampler):
     num_warmup: int
     burn_in: int | None
 
-    def sample(self, seed: Seed, bags: Bags | None, num_draws: int) -> Draws:
-        positions, stats, attrs = self.positions(seed, bags, num_draws)
-        simulated = self._simulated(seed["rows"], bags, num_draws)
-        return self.report(seed["report"], bags, positions, stats, attrs, simulated)
+    @property
+    def identity(self) -> dict[str, Any]:
+        parts = super().identity
+        return parts | {
+            "settings": (parts["settings"], self.settings, self.num_warmup, self.burn_in)
+        }
 
-    def positions(self, seed: Seed, bags: Bags | None, num_draws: int) -> tuple[Any, Any, Any]:
+    def sample(self, job: Job) -> Draws:
+        return report(job, *self.positions(job), self._simulated(job))
+
+    def positions(self, job: Job) -> tuple[Any, Any, Any]:
         """The draws on the unconstrained scale, their statistics and the run's attributes."""
-        self.check_size(num_draws * (bags.count if bags else 1))
-        progress_bar = self.request.progress_bar
-        pilot, decentred = self._pilot(seed["pilot"], bags, num_draws)
+        self.check_size(job.total)
         attrs: dict[str, Any]
-        if bags:
-            positions, stats, attrs = sample_bags(
-                seed, pilot, bags, num_draws, self.burn_in, progress_bar
-            )
+        if job.bags:
+            tuning = job.once("pilot", lambda: self._tuning(job))
+            positions, stats, attrs = sample_bags(job, tuning, self.burn_in)
+            decentred, target = tuning["decentred"], tuning["target_accept_prob"]
         else:
-            shares = map(len, np.array_split(np.arange(num_draws), NUM_CHAINS))
+            pilot, decentred = self._pilot(job)
+            shares = map(len, np.array_split(np.arange(job.num_draws), NUM_CHAINS))
             kept = [
                 (trace.positions[:share], {k: x[:share] for k, x in trace.stats.items()})
                 for trace, share in zip(pilot.traces, shares, strict=True)
             ]
             (positions, stats), attrs = concatenate(kept), {"thinning": pilot.thinning}
-        if decentred:
-            positions = decentred.recentre(positions)
-            attrs["decentred"] = ", ".join(decentred.sites)
+            target = pilot.chains[0].target_accept_prob
+        if decentred and (form := self._decentred):
+            positions = form.recentre(positions)
+            attrs["decentred"] = ", ".join(form.sites)
         divergent = stats["diverging"].mean() / attrs["thinning"]
         if divergent > _MAX_DIVERGENT:
             warn(
@@ -61,8 +70,15 @@ class NutsSampler(ModelSampler):
                 "the tails may be wrong. Use a non-centred form or tighter priors."
             )
         stats |= {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
-        attrs["target_accept_prob"] = pilot.chains[0].target_accept_prob
-        return positions, stats, attrs
+        return positions, stats, attrs | {"target_accept_prob": target}
+
+    def densities(self, decentred: bool, bagged: bool) -> Densities:
+        probe = self._decentred.probe if decentred and self._decentred else self.probe
+        return Densities.create(probe, self.structure if bagged else None, self._rates(bagged))
+
+    @cached_property
+    def _decentred(self) -> Decentred | None:
+        return decentre(self.probe)
 
     def _rates(self, bagged: bool) -> np.ndarray | float:
         """The learning rate of each term: the data's, or 1 for a prior."""
@@ -79,37 +95,39 @@ class NutsSampler(ModelSampler):
         is_data = find_rows(self.probe, request.data_sites).of_term >= 0
         return np.where(is_data, request.learning_rate, 1)
 
-    def _pilot(
-        self, seed: Seed, bags: Bags | None, num_draws: int
-    ) -> tuple[Pilot, Decentred | None]:
-        """The full-data fit, in the model's non-centred form if that samples better."""
-        settings, structure = self.settings, self.structure if bags else None
-        draws = _PILOT_DRAWS if bags else -(-num_draws // NUM_CHAINS)
-        run = PilotRun(seed, settings, self.num_warmup, draws, self.request.progress_bar)
-        rates = self._rates(bags is not None)
-        densities = Densities.create(self.probe, structure, rates)
-        size = _position_size(densities, bags)
-        pilot, chosen = run.start(densities, size), None
+    def _tuning(self, job: Job) -> dict[str, Any]:
+        pilot, decentred = self._pilot(job)
+        return summarise(job.seed["tune"], pilot) | {"decentred": decentred}
+
+    def _pilot(self, job: Job) -> tuple[Pilot, bool]:
+        """The full-data fit, and whether the model's non-centred form sampled better."""
+        settings, bagged = self.settings, job.bags is not None
+        draws = _PILOT_DRAWS if bagged else -(-job.num_draws // NUM_CHAINS)
+        run = PilotRun(job.seed["pilot"], settings, self.num_warmup, draws, job.tasks.progress_bar)
+        densities = self.densities(False, bagged)
+        size = _position_size(densities, job.bags)
+        pilot, decentred = run.start(densities, size), False
         # A start or a metric that the user gave belongs to the form that they wrote.
         free = settings.init_strategy is None and settings.adapt_mass_matrix
-        if free and pilot.difficulty > _DIFFICULT and (decentred := decentre(self.probe)):
-            other = run.start(Densities.create(decentred.probe, structure, rates), size)
+        if free and pilot.difficulty > _DIFFICULT and self._decentred:
+            other = run.start(self.densities(True, bagged), size)
             if other.difficulty < pilot.difficulty:
-                pilot, chosen = other, decentred
-        return run.refine(pilot, one_mode=bags is not None), chosen
+                pilot, decentred = other, True
+        return run.refine(pilot, one_mode=bagged), decentred
 
-    def _simulated(self, seed: Seed, bags: Bags | None, num_draws: int) -> Simulated | None:
+    def _simulated(self, job: Job) -> dict[str, np.ndarray] | None:
         """The rows of a population that stops at the horizon."""
         horizon = self.request.horizon
         if self.request.tail or not self.request.functionals or horizon is None:
             return None
-        every = bags or Bags(self.units, seed)
-        check_memory(32 * every.count * num_draws * horizon, "The paths", "Shorten `horizon`.")
+        bags = job.every
+        check_memory(32 * job.total * horizon, "The paths", "Shorten `horizon`.")
 
         def rows(bag: int) -> np.ndarray:
-            return draw_rows(seed[bag].generator(), every.rows(bag), num_draws, horizon)
+            rng = job.seed["rows", bag].generator()
+            return draw_rows(rng, bags.rows(bag), job.num_draws, horizon)
 
-        return Simulated(concatenate(parallel_map(rows, range(every.count))))
+        return {"rows": concatenate(parallel_map(rows, bags.indices))}
 
 
 def _position_size(densities: Densities, bags: Bags | None) -> int:

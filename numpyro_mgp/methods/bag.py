@@ -1,7 +1,10 @@
 """Bagging: run any method on bootstrap resamples, and pool the draws."""
 
+import json
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import gcd
 from typing import Any
 
@@ -10,12 +13,16 @@ import numpy as np
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws
 from numpyro_mgp.errors import DataError, check_count, check_memory
+from numpyro_mgp.jobs import Job, Placement
+from numpyro_mgp.jobs.identity import check_same, digest
 from numpyro_mgp.methods.adjusted import Adjusted
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.model.rows import DataSites
+from numpyro_mgp.output.extension import Earlier
 from numpyro_mgp.output.inference_data import to_inference_data
-from numpyro_mgp.runtime import Seed
+from numpyro_mgp.runtime import float_dtype
+from numpyro_mgp.seeds import Seed
 from numpyro_mgp.units import Design
 
 _WEIGHTS = ("auto", "multinomial", "dirichlet")
@@ -31,6 +38,7 @@ class Bagged:
     weights: str
     size: int | None
     design: Design
+    placement: Placement = field(default_factory=Placement)
 
     def __post_init__(self) -> None:
         check_count("num_bags", self.num_bags)
@@ -48,30 +56,63 @@ class Bagged:
 
     def run(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Draw from the bagged posterior. All after the key goes to the model."""
-        draws = self.sample(Seed.from_key(rng_key), args, kwargs)
-        return to_inference_data(draws, self.num_chains, self.method.coords, self.method.dims)
+        return self._labelled(self.sample(Seed.from_key(rng_key), args, kwargs))
 
-    def sample(self, seed: Seed, args: Any, kwargs: Any) -> Draws:
-        request = replace(self.method.request(), design=self.design)
-        sampler = self.method.bind(request, args, kwargs)
-        units = sampler.units
-        # The choice of weights depends on the data alone, not on the key.
-        trial = Bags(units, Seed((0,)), self.num_bags, "multinomial", self.size)
-        if trial.quotas.min() < 1:
-            raise DataError(f"`size` is {self.size}, which leaves a stratum empty. Raise it.")
-        weights, reason = sampler.choose_weights(self.weights, trial)
-        bags = replace(trial, seed=seed["weights"], weights=weights)
-        draws = sampler.sample(seed["bagged"], bags, self.draws_per_bag)
-        index = np.repeat(np.arange(self.num_bags), self.draws_per_bag)
+    def extend(self, fit: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Add bags to a fit of this method until it has ``num_bags``, under the fit's own key."""
+        earlier = Earlier.of(fit, self.num_bags)
+        return self._labelled(earlier.join(self.sample(earlier.seed, args, kwargs, earlier)))
+
+    def sample(self, seed: Seed, args: Any, kwargs: Any, earlier: Earlier | None = None) -> Draws:
+        first = earlier.num_bags if earlier else 0
+        job, identity, attrs = self._bind(seed, first, args, kwargs)
+        if earlier:
+            remedy = "Pass the method and the arguments that made it."
+            check_same(earlier.identity, identity, "The fit", remedy)
+        portable = replace(self, placement=Placement())
+        recipe = partial(portable._bind_again, identity, seed, first, args, kwargs)
+        with self.placement.open(recipe, identity, self.method.progress_bar) as tasks:
+            draws = job.sampler.sample(replace(job, tasks=tasks))
+        index = np.repeat(job.every.indices, self.draws_per_bag)
         return replace(draws, sample_stats={"bag": index, **draws.sample_stats}).with_attrs(
             **self.method.labels(True),
             num_bags=self.num_bags,
             draws_per_bag=self.draws_per_bag,
-            weights=weights,
-            weights_reason=reason,
-            size=self.size or units.count,
-            **sampler.sizes,
+            **attrs,
+            identity=json.dumps(identity),
         )
+
+    def _bind(self, seed: Seed, first: int, args: Any, kwargs: Any) -> tuple[Job, Any, Any]:
+        """The job, the digests that tell it from any other, and its attributes."""
+        request = replace(self.method.request(), design=self.design)
+        sampler = self.method.bind(request, args, kwargs)
+        units = sampler.units
+        # The choice of weights depends on the data alone, not on the key.
+        trial = Bags(units, Seed((0,)), self.num_bags - first, "multinomial", self.size, first)
+        if trial.quotas.min() < 1:
+            raise DataError(f"`size` is {self.size}, which leaves a stratum empty. Raise it.")
+        weights, reason = sampler.choose_weights(self.weights, trial)
+        bags = replace(trial, seed=seed["weights"], weights=weights)
+        size, parts = self.size or units.count, sampler.identity
+        settings = self.method.labels(True), self.draws_per_bag, weights, size, float_dtype()
+        identity = {
+            "key": json.dumps(seed.path),
+            "model": digest(parts["model"]),
+            "data": digest(parts["data"]),
+            "units": digest((units.of_row, units.strata, units.block_size)),
+            "settings": digest((settings, request.settings, parts["settings"])),
+        }
+        attrs = {"weights": weights, "weights_reason": reason, "size": size, **sampler.sizes}
+        return Job(sampler, seed["bagged"], bags, self.draws_per_bag), identity, attrs
+
+    def _bind_again(self, expected: Any, *arguments: Any) -> Job:
+        job, identity, _ = self._bind(*arguments)
+        remedy = "Restart the workers with the same code and package versions."
+        check_same(identity, expected, "What a worker traced", remedy)
+        return replace(job, tasks=replace(job.tasks, progress_bar=False))
+
+    def _labelled(self, draws: Draws) -> Any:
+        return to_inference_data(draws, self.num_chains, self.method.coords, self.method.dims)
 
 
 def bag(
@@ -83,7 +124,11 @@ def bag(
     groups: Any = None,
     strata: Any = None,
     block_size: int | None = None,
+    executor: Any = None,
     *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    chunk_size: int | None = None,
+    devices: Sequence[Any] | None = None,
     log_likelihood: bool | None = None,
     data_sites: DataSites = None,
     global_sites: Sequence[str] | None = None,
@@ -102,6 +147,10 @@ def bag(
         groups: resample these clusters whole. Labels, or the name of a model argument.
         strata: resample within these, such as the arms of a trial.
         block_size: resample runs of this many rows of a time series.
+        executor: run the bags on this `concurrent.futures` executor or Dask client.
+        checkpoint: a folder in which finished bags are saved, and from which a run resumes.
+        chunk_size: the bags in one task, and in one file of a checkpoint.
+        devices: the JAX devices to spread bags over; by default, all local accelerators.
         log_likelihood: score each unit by the bags that leave it out, for `oob_score`.
 
     The other options are those of `Bayes`, and replace the method's own.
@@ -119,4 +168,5 @@ def bag(
     method = method if isinstance(method, Method) else Bayes(method)
     method = replace(method, **{k: v for k, v in options.items() if v is not None})
     design = Design(groups, strata, block_size)
-    return Bagged(method, num_bags, draws_per_bag, weights, size, design)
+    placement = Placement(executor, checkpoint, chunk_size, devices)
+    return Bagged(method, num_bags, draws_per_bag, weights, size, design, placement)

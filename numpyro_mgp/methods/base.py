@@ -9,9 +9,10 @@ from typing import Any
 from numpyro_mgp.draws import Draws, Request, Sampler
 from numpyro_mgp.errors import DataError, check_count
 from numpyro_mgp.functionals import Functional
+from numpyro_mgp.jobs import Job, Tasks
 from numpyro_mgp.model.rows import DataSites
 from numpyro_mgp.output.inference_data import to_inference_data
-from numpyro_mgp.runtime import Seed
+from numpyro_mgp.seeds import Seed
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,7 +35,8 @@ class Method(ABC):
 
     def sample(self, seed: Seed, args: Any, kwargs: Any) -> Draws:
         sampler = self.bind(self.request(), args, kwargs)
-        return sampler.sample(seed, None, self.num_samples).with_attrs(**self.labels(False))
+        job = Job(sampler, seed, None, self.num_samples, Tasks(self.progress_bar))
+        return sampler.sample(job).with_attrs(**self.labels(False))
 
     def _request(
         self, functional: Functional | Sequence[Functional] | None, **more: Any
@@ -50,7 +52,6 @@ class Method(ABC):
             self.log_likelihood,
             data_sites=self.data_sites,
             global_sites=self.global_sites,
-            progress_bar=self.progress_bar,
             **more,
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from numpyro_mgp.draws import Draws
@@ -12,7 +13,7 @@ from numpyro_mgp.methods.bag import Bagged, bag
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.mgp import MGP, AnyEngine
 from numpyro_mgp.output.inference_data import to_inference_data
-from numpyro_mgp.runtime import Seed
+from numpyro_mgp.seeds import Seed
 
 _SHARED = ("num_samples", "log_likelihood", "data_sites", "global_sites", "progress_bar")
 
@@ -31,7 +32,7 @@ class Comparison:
 
         def pair(bagged: Bagged) -> tuple[Draws, Draws]:
             # The bagged fit goes first, since it refuses more models.
-            draws = bagged.sample(seed, args, kwargs)
+            draws = _in_own_folder(bagged).sample(seed, args, kwargs)
             return bagged.method.sample(seed, args, kwargs), draws
 
         posteriors = pair(self.bayes_bag)
@@ -53,6 +54,13 @@ class Comparison:
             )
             for draws in (*posteriors, *martingales)
         }
+
+
+def _in_own_folder(bagged: Bagged) -> Bagged:
+    if (checkpoint := bagged.placement.checkpoint) is None:
+        return bagged
+    folder = Path(checkpoint, bagged.method.labels(True)["method"])
+    return replace(bagged, placement=replace(bagged.placement, checkpoint=folder))
 
 
 def compare(

@@ -17,7 +17,7 @@ from numpyro_mgp.methods.gibbs import Gibbs
 from numpyro_mgp.model.structure import Structure
 from numpyro_mgp.output.fits import VarNames, check_prob
 from numpyro_mgp.output.inference_data import group_of, to_inference_data
-from numpyro_mgp.runtime import Seed
+from numpyro_mgp.seeds import Seed
 
 _FOLDS = 4
 _MIN_DRAWS, _DRAWS_PER_PARAMETER = 80, 12

@@ -1,6 +1,6 @@
 """The open-faced sandwich adjustment of Shaby (2014)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,13 @@ from numpyro_mgp import large_sample
 from numpyro_mgp.bags import Bags
 from numpyro_mgp.draws import Draws
 from numpyro_mgp.errors import ModelError, check_memory
+from numpyro_mgp.jobs import Job, Tasks
 from numpyro_mgp.methods.adjusted import Adjusted, check_prior
 from numpyro_mgp.model.influence import prior_pull, scores
+from numpyro_mgp.model.report import report
 from numpyro_mgp.model.structure import Structure
-from numpyro_mgp.runtime import Seed, parallel_map
+from numpyro_mgp.runtime import parallel_map
+from numpyro_mgp.seeds import Seed
 from numpyro_mgp.units import Units
 
 _MIN_DRAWS, _DRAWS_PER_PARAMETER = 2000, 20
@@ -36,13 +39,14 @@ class Sandwich(Adjusted):
         values = sizes["num_parameters"] * len(structure.term_owners)
         check_memory(48 * values, "The scores", "Use `tighten` on a bagged fit.")
         count = max(self.num_samples, _MIN_DRAWS, _DRAWS_PER_PARAMETER * sizes["num_parameters"])
-        positions, stats, attrs = sampler.positions(seed, None, count)
+        job = Job(sampler, seed, None, count, Tasks(self.progress_bar))
+        positions, stats, attrs = sampler.positions(job)
         positions, prior = _adjust(structure, positions, large_sample.inflation(sizes))
         check_prior(prior)
         kept = np.arange(self.num_samples) * count // self.num_samples
         # The energies belong to the draws as they were.
         stats = {name: x[kept] for name, x in stats.items() if name not in ("lp", "energy")}
-        draws = sampler.report(seed["report"], None, positions[kept], stats, attrs)
+        draws = report(replace(job, num_draws=self.num_samples), positions[kept], stats, attrs)
         return draws.without_role("local").with_attrs(method="Sandwich", **sizes, **prior)
 
 

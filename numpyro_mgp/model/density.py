@@ -44,6 +44,8 @@ class Density:
     weights: dict[str, Any]
     baseline: dict[str, Any]
 
+    BY_BAG = ("weights",)
+
     def __call__(self, position: jax.Array) -> jax.Array:
         return weighted_sum(self.terms(position), self.weights, self.baseline)
 
@@ -66,6 +68,8 @@ class LayeredDensity:
     copies: Any  # of each parameter
     is_local: Any
     reference: Any  # a finite stand-in for the copies that a layer lacks
+
+    BY_BAG = ("weights", "copies")
 
     def value_and_grad(self, position: jax.Array, differentiate: Any) -> Any:
         first = jnp.cumsum(self.copies) - self.copies

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from numpyro_mgp.batching import chunks
 from numpyro_mgp.model.probe import flat_terms
 from numpyro_mgp.model.structure import Structure
-from numpyro_mgp.runtime import chunks, float_dtype
+from numpyro_mgp.runtime import float_dtype
 from numpyro_mgp.tracing import Program, run
 
 _BATCH = 250

@@ -20,10 +20,13 @@ from numpyro_mgp.model.rows import RowSite
 from numpyro_mgp.model.sites import Site, constrain, read_site, trace_model
 from numpyro_mgp.model.structure import Structure
 from numpyro_mgp.model.traced import TracedModel
-from numpyro_mgp.runtime import KEY, as_key, float_dtype
-from numpyro_mgp.tracing import Program, run, take_row
+from numpyro_mgp.runtime import float_dtype
+from numpyro_mgp.seeds import KEY, as_key
+from numpyro_mgp.tracing import Program, run, splits_by_row, take_row
 
 BATCH = 16  # outcomes in one round of simulated information
+
+_BLOCK_VALUES, _MIN_BLOCKS = 2**15, 64
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +45,23 @@ class Outcome:
     free: tuple[str, ...] = field(metadata={"static": True})
     simulated: bool = field(metadata={"static": True})
     rows: RowSite = field(metadata={"static": True})
+
+    @property
+    def block_length(self) -> int:
+        """The rows to take at a time, so that their Jacobian stays in the cache."""
+        num_parameters = self.table.graph.avals[self.table.graph.inputs[0]].size
+        size = max(_BLOCK_VALUES // (num_parameters * self._row_values), 2 * num_parameters)
+        length = self.rows.length
+        return size if _MIN_BLOCKS * size < length and splits_by_row(self.table) else length
+
+    @property
+    def block_values(self) -> int:
+        """The free parameters of all the cells in a block."""
+        return self.block_length * self._row_values
+
+    @property
+    def _row_values(self) -> int:
+        return self.table.shapes[1].shape[1] * self.score.shapes.size
 
     def cells(self, position: jax.Array, row: jax.Array | None = None) -> Any:
         """The parameters and the mask of one row's cells, or of every row's."""

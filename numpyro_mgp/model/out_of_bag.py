@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_mgp.bags import Bags
+from numpyro_mgp.batching import chunk_size
 from numpyro_mgp.model.sites import constrain, read_site, trace_model
 from numpyro_mgp.model.structure import Structure
-from numpyro_mgp.runtime import KEY, Seed, as_key, chunk_size, key_data
+from numpyro_mgp.seeds import KEY, Seed, as_key, key_data
 from numpyro_mgp.tracing import map_in_batches
 
 _LOCAL_DRAWS = 64  # of a new group's latents, for each posterior draw
@@ -29,7 +30,7 @@ def why_no_score(structure: Structure, bags: Bags) -> str | None:
 
 def score_units(
     seed: Seed, structure: Structure, bags: Bags, positions: np.ndarray
-) -> dict[str, np.ndarray]:
+) -> dict[str, Any]:
     """By unit: the log of its mean density, and the effective number of draws in that mean."""
     model, rows, units = structure.probe.model, structure.rows, structure.units
     repeats = _LOCAL_DRAWS if structure.local_sites else 1
@@ -48,7 +49,7 @@ def score_units(
         return jax.nn.logsumexp(each, 0) - np.log(repeats)
 
     program, per_bag = model.trace(log_densities, KEY), len(positions) // bags.count
-    keys = key_data(seed.generator(), len(positions))
+    keys = key_data(seed[bags.first].generator(), len(positions))
 
     def evaluate(draws: np.ndarray) -> np.ndarray:
         return map_in_batches(program, len(draws), lambda i: (positions[draws[i]], keys[draws[i]]))
@@ -58,13 +59,31 @@ def score_units(
     for first in range(0, bags.count, step):
         members = range(first, min(first + step, bags.count))
         values = evaluate(np.arange(members.start * per_bag, members.stop * per_bag))
-        absent = np.repeat([bags[bag] == 0 for bag in members], per_bag, 0)
+        absent = np.repeat([bags[bags.first + bag] == 0 for bag in members], per_bag, 0)
         values = np.where(absent, values, -np.inf)
         peak = np.where(np.isfinite(peak := values.max(0)), peak, 0).astype(float)
         scaled = np.exp(values - peak)
         with np.errstate(divide="ignore"):
             sums = np.logaddexp(sums, [k * peak + np.log(np.sum(scaled**k, 0)) for k in (1, 2)])
         counts += absent.sum(0)
+    owners = {"stratum": ("unit", units.strata), "unit_of_row": ("row", units.of_row)}
+    return _table(sums, counts) | owners
+
+
+def pool_scores(earlier: Any, table: Any) -> dict[str, Any]:
+    """The table for the bags of a fit's group and of a new table together."""
+    sums, total = np.array(-np.inf), np.zeros(())
+    for part in earlier, {name: values for name, (_, values) in table.items()}:
+        elpd, ess, counts = (np.asarray(part[name]) for name in ("elpd", "ess", "num_draws"))
+        with np.errstate(all="ignore"):
+            first = elpd + np.log(counts)
+            own = np.nan_to_num([first, 2 * first - np.log(ess)], nan=-np.inf, neginf=-np.inf)
+        sums, total = np.logaddexp(sums, own), total + counts
+    return {**table, **_table(sums, total)}
+
+
+def _table(sums: np.ndarray, counts: Any) -> dict[str, Any]:
+    """``sums`` are the logs of the summed densities, and of their summed squares."""
     with np.errstate(all="ignore"):
         elpd, ess = sums[0] - np.log(counts), np.exp(2 * sums[0] - sums[1])
-    return {"elpd": elpd, "ess": ess, "stratum": units.strata, "unit_of_row": units.of_row}
+    return {"elpd": ("unit", elpd), "ess": ("unit", ess), "num_draws": ("unit", counts)}

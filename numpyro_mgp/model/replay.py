@@ -14,7 +14,8 @@ from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.sites import Message, Site, is_latent, read_site, run_model
 from numpyro_mgp.model.traced import on_first_form, plate_names
-from numpyro_mgp.runtime import KEY, as_key, float_dtype
+from numpyro_mgp.runtime import float_dtype
+from numpyro_mgp.seeds import KEY, as_key
 from numpyro_mgp.tracing import Program
 
 Trace = dict[str, Message]

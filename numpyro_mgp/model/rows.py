@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.probe import NOBODY, Probe, decode, encode
 from numpyro_mgp.model.traced import TracedModel
-from numpyro_mgp.runtime import is_key
+from numpyro_mgp.seeds import is_key
 
 DataSites = Sequence[str] | Mapping[str, int] | None
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.rows import Rows, data_arrays
 from numpyro_mgp.model.traced import without_nan
-from numpyro_mgp.runtime import is_key
+from numpyro_mgp.seeds import is_key
 
 _MAX_LAG = 60
 _ROWS_COMPARED = 200

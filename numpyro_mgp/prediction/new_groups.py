@@ -14,7 +14,7 @@ from numpyro_mgp.model.local_latents import LocalLatents
 from numpyro_mgp.model.sites import mean_of, read_site
 from numpyro_mgp.prediction.predict import deterministic, for_each_draw, labelled, outcomes
 from numpyro_mgp.prediction.rows import Rows, read_fit
-from numpyro_mgp.runtime import KEY, Seed, as_key
+from numpyro_mgp.seeds import KEY, Seed, as_key
 from numpyro_mgp.tracing import Program
 
 _MIN_SHARE = 0.2  # of the proposals, below which picking one by weight is biased

@@ -12,7 +12,7 @@ from numpyro_mgp.model.replay import Replay, Trace
 from numpyro_mgp.model.sites import read_site, simulate
 from numpyro_mgp.output.inference_data import group_of, to_inference_data
 from numpyro_mgp.prediction.rows import Rows, read_fit
-from numpyro_mgp.runtime import Seed, key_data
+from numpyro_mgp.seeds import Seed, key_data
 from numpyro_mgp.tracing import Program, map_in_batches
 
 

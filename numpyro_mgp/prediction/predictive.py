@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from numpyro_mgp.batching import chunks
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.fingerprint import is_numeric
 from numpyro_mgp.model.replay import NO_KEY, Outcome, Replay, Trace, log_density
 from numpyro_mgp.model.sites import mean_of, read_site, simulate
 from numpyro_mgp.prediction.predict import for_each_draw
 from numpyro_mgp.prediction.rows import Rows
-from numpyro_mgp.runtime import Seed, chunks, float_dtype, parallel_map
+from numpyro_mgp.runtime import float_dtype, parallel_map
+from numpyro_mgp.seeds import Seed
 from numpyro_mgp.tracing import Program, run
 
 _PER_DRAW = 2  # simulated outcomes, which share the cost of running the model

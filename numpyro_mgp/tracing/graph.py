@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from numpyro_mgp.runtime import is_key
+from numpyro_mgp.seeds import is_key
 
 
 class Op(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from numpyro_mgp.runtime import full_precision
 from numpyro_mgp.tracing.graph import Graph, from_jaxpr
 from numpyro_mgp.tracing.running import run
 
@@ -28,7 +29,8 @@ class Program:
     @classmethod
     def trace(cls, fn: Callable[..., Any], *args: Any) -> "Program":
         # A new function each time, since JAX caches traces by identity.
-        closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+        with full_precision():
+            closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
         graph, data = from_jaxpr(closed)
         return cls(tuple(data), graph, jax.tree.structure(shapes)).select(lambda x: x)
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from numpyro_mgp.runtime import call_compiled, chunk_size, chunks, concatenate, parallel_map
+from numpyro_mgp.batching import chunk_size, chunks, concatenate, map_batch
+from numpyro_mgp.runtime import call_compiled, jit, parallel_map
 
 if TYPE_CHECKING:
     from numpyro_mgp.tracing.program import Program
@@ -18,11 +19,7 @@ def _call(program: "Program", *args: Any, how: Callable[..., Any] | None) -> Any
     return program(*args) if how is None else how(program, *args)
 
 
-# Higher levels take up to three times as long to compile, and run no faster.
-_unoptimised, _optimised = (
-    jax.jit(_call, static_argnames="how", compiler_options={"xla_backend_optimization_level": n})
-    for n in (0, 1)
-)
+_unoptimised, _optimised = (jit(_call, level, static_argnames="how") for level in (0, 1))
 
 
 def run(
@@ -34,7 +31,12 @@ def run(
 
 
 def _mapped(program: "Program", *batches: Any) -> Any:
-    return jax.lax.map(lambda args: program(*args), batches)
+    return map_batch(lambda args: program(*args), batches)
+
+
+def batch_size(program: "Program") -> int:
+    sizes = (program.graph.avals[v].size for v in program.graph.inputs)
+    return chunk_size(max(program.size, *sizes))
 
 
 def map_in_batches(
@@ -45,10 +47,9 @@ def map_in_batches(
     progress_bar: bool | None = False,
 ) -> Any:
     """Run a program ``total`` times. ``inputs(indices)`` stacks the arguments of some."""
-    width = max(program.size, *(program.graph.avals[v].size for v in program.graph.inputs))
 
     def batch(indices: Any) -> Any:
         return run(program, *inputs(indices), how=_mapped, hot=program.size > 500)
 
-    parts = parallel_map(batch, chunks(total, chunk_size(width)), label, progress_bar)
+    parts = parallel_map(batch, chunks(total, batch_size(program)), label, progress_bar)
     return jax.tree.map(lambda x: x[:total], concatenate(parts))

@@ -35,9 +35,16 @@ def take_row(program: Program, row: jax.Array, *args: Any) -> Any:
     return program.out_tree.unflatten(value[0] for value in rows)
 
 
-def _evaluate(
-    graph: Graph, env: dict[tuple[int, Axis], Any], wanted: list[tuple[int, int]], row: jax.Array
-) -> list[Any]:
+def splits_by_row(program: Program) -> bool:
+    """Whether `take_row` computes no array that is as long as the outputs."""
+    graph = program.graph
+    plan = _plan(graph, [(v, 0) for v in graph.outputs])
+    whole = (v for op, axis, *_ in plan if axis is None for v in op.outputs)
+    return all(graph.avals[v].size < graph.avals[graph.outputs[0]].shape[0] for v in whole)
+
+
+def _plan(graph: Graph, wanted: list[tuple[int, int]]) -> list[Any]:
+    """The operations in order, each with the axes at which to cut its output and inputs."""
     demand: dict[int, set[Axis]] = defaultdict(set)
     for variable, cut in wanted:
         demand[variable].add(cut)
@@ -52,13 +59,18 @@ def _evaluate(
             plan.append((op, axis, input_axes, changes))
             for variable, input_axis in zip(op.inputs, input_axes, strict=True):
                 demand[variable].add(input_axis)
+    return plan[::-1]
 
+
+def _evaluate(
+    graph: Graph, env: dict[tuple[int, Axis], Any], wanted: list[tuple[int, int]], row: jax.Array
+) -> list[Any]:
     def read(variable: int, axis: Axis) -> Any:
         if axis is None or (variable, axis) in env:
             return env[variable, axis]
         return lax.dynamic_slice_in_dim(env[variable, None], row, 1, axis)
 
-    for op, axis, input_axes, changes in reversed(plan):
+    for op, axis, input_axes, changes in _plan(graph, wanted):
         values = list(map(read, op.inputs, input_axes))
         if axis is not None and "call_jaxpr" in op.params:
             results = _apply_primal(op, values)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from numpyro_mgp.batching import chunks, concatenate
 from numpyro_mgp.engines.quantile.curves import GRID, NUM_CELLS, RATE, innovation, normal_scores
 from numpyro_mgp.engines.quantile.start import Whitened
-from numpyro_mgp.runtime import call_compiled, chunks, concatenate
+from numpyro_mgp.runtime import call_compiled, jit
 
 MAX_NOISE = 0.15  # of the posterior SD
 _BANDWIDTHS = np.arange(1, 20) / 20
@@ -77,7 +78,7 @@ class Recursion:
         return np.mean(curves, 0), len(curves) * _BATCH, noise
 
 
-@partial(jax.jit, static_argnames="crude")
+@partial(jit, static_argnames="crude")
 def _passes(table: Any, start: Any, rows: Any, bandwidths: Any, scored: Any, crude: bool) -> Any:
     # An outcome's level, by its cell of the curve. Midpoints keep the outer cells unbiased.
     cells = np.arange(NUM_CELLS)

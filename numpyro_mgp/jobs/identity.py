@@ -1,0 +1,71 @@
+"""Digests that tell whether two runs, in any processes, had the same model and data."""
+
+import re
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import fields, is_dataclass
+from functools import lru_cache, partial
+from hashlib import sha256
+from types import CodeType
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_mgp.errors import DataError
+from numpyro_mgp.seeds import is_key
+from numpyro_mgp.tracing import Program
+from numpyro_mgp.tracing.graph import Graph
+
+
+def digest(value: Any) -> str:
+    result = sha256()
+    for piece in _pieces(value):
+        result.update(f"{piece};".encode() if isinstance(piece, str) else piece)
+    return result.hexdigest()[:16]
+
+
+def split_programs(*programs: Program) -> tuple[Any, Any]:
+    """What programs compute, with constants such as a prior's scale, and their arrays."""
+    code = [(_code(p.graph), [x for x in p.data if not x.ndim]) for p in programs]
+    return code, [x for p in programs for x in p.data if x.ndim]
+
+
+def check_same(saved: Mapping[str, str], ours: Mapping[str, str], what: str, remedy: str) -> None:
+    if differing := [name for name in {**ours, **saved} if saved.get(name) != ours.get(name)]:
+        versions = " Another version of JAX or NumPyro counts too." * ("model" in differing)
+        raise DataError(
+            f"{what} differs from this run in its {' and '.join(differing)}.{versions} {remedy}"
+        )
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
+        array = np.asarray(jax.random.key_data(value) if is_key(value) else value, order="C")
+        yield from (f"{array.dtype}{array.shape}", array.reshape(-1).view(np.uint8))
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, list | tuple):
+        yield str(len(value))
+        for item in value:
+            yield from _pieces(item)
+    elif isinstance(value, partial):
+        yield from _pieces((value.func, value.args, value.keywords))
+    elif isinstance(value, Set):
+        yield from _pieces(sorted(map(str, value)))
+    elif isinstance(value, CodeType):
+        yield from _pieces((value.co_code, value.co_names, value.co_consts))
+    elif is_dataclass(value):
+        yield from _pieces([getattr(value, field.name) for field in fields(value)])
+    else:
+        yield getattr(value, "__qualname__", None) or re.sub(r" at 0x\w+", "", str(value))
+
+
+@lru_cache(maxsize=64)
+def _code(graph: Graph) -> str:
+    def shapes(variables: Any) -> list[jax.ShapeDtypeStruct]:
+        avals = (graph.avals[v] for v in variables)
+        return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+
+    text = str(jax.make_jaxpr(graph.evaluate)(shapes(graph.data), shapes(graph.inputs)))
+    # The precision of products, and so the layout, differs between a CPU and a GPU.
+    return digest(re.sub(r" at 0x\w+|precision=\(.*?\)|\s", "", text))

@@ -1,0 +1,167 @@
+"""Split work into chunks, run those that no checkpoint holds, and put the results in order."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_mgp.batching import concatenate
+from numpyro_mgp.errors import DataError, check_count, collected_warnings, warn
+from numpyro_mgp.jobs.checkpoint import Checkpoint
+from numpyro_mgp.jobs.remote import Remote, check_executor
+from numpyro_mgp.runtime import current_device, on_accelerator, parallel_map, progress
+
+# Takes a subject and a context, and gives a function from a list of items to arrays by item.
+Stage = Callable[[Any, Any], Callable[[list[int]], Any]]
+
+_NUM_CHUNKS = 50  # enough to balance workers, and few enough that each is worth a file
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """The options that say where work runs and is saved. None of them changes a result."""
+
+    executor: Any = None
+    checkpoint: str | os.PathLike[str] | None = None
+    chunk_size: int | None = None
+    devices: Sequence[Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.executor is not None:
+            check_executor(self.executor)
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
+        if not isinstance(self.checkpoint, str | os.PathLike | None) or self.checkpoint == "":
+            raise DataError(f"`checkpoint` is {self.checkpoint!r}. Pass the path of a folder.")
+        if self.devices is None:
+            return
+        kinds = set(map(type, self.devices)) if isinstance(self.devices, Sequence) else None
+        if kinds != {jax.Device} or self.executor is not None:
+            raise DataError(
+                "Pass `devices` as a list such as `jax.devices()`, and without an `executor`, "
+                "whose workers each use their own default device."
+            )
+
+    @contextmanager
+    def open(
+        self, recipe: Callable[[], Any], identity: Mapping[str, str], progress_bar: bool | None
+    ) -> Iterator["Tasks"]:
+        """``recipe`` makes the stages' subject again, on another worker or device."""
+        store = None if self.checkpoint is None else Checkpoint.open(self.checkpoint, identity)
+        with ExitStack() as stack:
+            remote, replicas = None, []
+            if self.executor is not None:
+                remote = stack.enter_context(Remote.open(self.executor, recipe))
+            # CPU devices share the cores that threads already fill, and each compiles anew.
+            elif self.devices or (on_accelerator() and jax.default_device.value is None):
+                for device in self.devices or jax.local_devices():
+                    is_here = device == current_device()
+                    with jax.default_device(device):
+                        replicas.append((device, None if is_here else recipe()))
+            yield Tasks(progress_bar, self.chunk_size, store, remote, replicas)
+
+
+@dataclass(frozen=True)
+class Tasks:
+    progress_bar: bool | None = None
+    chunk_size: int | None = None
+    checkpoint: Checkpoint | None = None
+    remote: Remote | None = None
+    replicas: Sequence[tuple[Any, Any]] = ()  # devices, each with a subject that holds its data
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Dicts of arrays that are computed here, and saved with the warnings that they gave."""
+        if self.checkpoint is None:
+            return compute()
+        saved = self.checkpoint.read(name)
+        if not saved:
+            with collected_warnings() as messages:
+                saved = [{"value": compute(), "warnings": messages}]
+            self.checkpoint.write(name, "all", saved[0])
+        for message in saved[0]["warnings"]:
+            warn(message)
+        return saved[0]["value"]
+
+    def map(
+        self,
+        label: str,
+        stage: Stage,
+        subject: Any,
+        context: Any,
+        items: Sequence[int],
+        batch_size: int = 1,
+        threads: bool = True,
+    ) -> Any:
+        """Dicts of arrays by item, for ascending ``items``.
+
+        An item's result may depend on its index, the subject and the context alone. The
+        context, also dicts of arrays, is sent to each worker and names the saved results.
+
+        Args:
+            batch_size: the most items that the stage takes in one call.
+            threads: whether this process may run several chunks at once.
+        """
+        store = self.checkpoint
+        name = store.name(label, context) if store else ""
+        parts = store.read(name) if store else []
+
+        def keep(part: dict[str, Any]) -> None:
+            if store:
+                store.write(name, f"{part['items'][0]}-{part['items'][-1]}", part)
+            parts.append(part)
+
+        def missing() -> list[list[int]]:
+            done = {item for part in parts for item in part["items"].tolist()}
+            rest = [item for item in items if item not in done]
+            size = self.chunk_size or batch_size * -(-len(items) // (batch_size * _NUM_CHUNKS))
+            return [rest[i : i + size] for i in range(0, len(rest), size)]
+
+        prepare = partial(_prepare, stage, context, batch_size)
+        if self.remote and (chunks := missing()):
+            try:
+                results = self.remote.map(prepare, chunks)
+                for part in progress(results, label, len(chunks), self.progress_bar):
+                    keep(part)
+            except BrokenExecutor:
+                message = "A worker died and broke the executor, so the rest runs in this process."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if (chunks := missing()) and threads:
+            self._map_here(label, prepare, subject, chunks, keep)
+        elif chunks:
+            for chunk in progress(chunks, label, len(chunks), self.progress_bar):
+                keep(prepare(subject)(chunk))
+        held, first = np.unique(np.concatenate([p["items"] for p in parts]), return_index=True)
+        order = first[np.isin(held, items)]
+        return jax.tree.map(lambda x: x[order], concatenate([p["results"] for p in parts]))
+
+    def _map_here(
+        self, label: str, prepare: Any, subject: Any, chunks: list[list[int]], keep: Any
+    ) -> None:
+        places = []
+        for device, replica in self.replicas or [(jax.default_device.value, None)]:
+            with jax.default_device(device):
+                places.append((device, prepare(replica or subject)))
+
+        def run(index: int) -> None:
+            device, run_chunk = places[index % len(places)]
+            with jax.default_device(device):
+                keep(run_chunk(chunks[index]))
+
+        parallel_map(run, range(len(chunks)), label, self.progress_bar)
+
+
+def _prepare(stage: Stage, context: Any, size: int, subject: Any) -> Callable[[list[int]], Any]:
+    run_batch = stage(subject, context)
+
+    def run_chunk(items: list[int]) -> dict[str, Any]:
+        batches = [run_batch(items[i : i + size]) for i in range(0, len(items), size)]
+        return {"items": np.array(items), "results": concatenate(batches)}
+
+    return run_chunk
