@@ -98,3 +98,11 @@ def by_rows(*arrays):
         return tuple(array[rows] for array in arrays)
 
     return resample
+
+
+def assert_same_fit(a, b):
+    """Equal but for rounding, which is far below any posterior's SD."""
+    for group in "posterior", "sample_stats":
+        assert list(a[group].data_vars) == list(b[group].data_vars)
+        for name, values in a[group].data_vars.items():
+            np.testing.assert_allclose(1.0 * values, 1.0 * b[group][name], 1e-4, 1e-4, err_msg=name)
