@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from numpyro_mgp.bags import Bags
-from numpyro_mgp.runtime import Seed
+from numpyro_mgp.seeds import Seed
 from numpyro_mgp.units import Design, make_units
 from numpyro_mgp.urn import draw_rows
 

@@ -1,20 +1,20 @@
-"""Time `GPC` beside the algorithm of Syring and Martin (2019), compiled once in JAX.
-
-Usage: python tests/benchmarks/gpc.py
+"""Methods and tables that calibrate, beside their published algorithms where they have any.
 
 The loss is a heteroskedastic regression's squared error, with 500 rows and 5 coefficients.
 All use 200 resamples and calibrate the joint 95% ellipsoid. The published search has 2000
 draws for each resample and round, by NUTS or by a random walk that is given its best proposal.
-Its "mean" is the learning rate that it found.
+Their answer is the learning rate.
 """
 
-import blackjax
-import harness
+import experts
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from harness import Case
+from models import PROBLEMS
+from posteriors import COUNTS, METHODS, baseline, job
 
 import numpyro_mgp as mgp
 
@@ -30,6 +30,8 @@ def model(X, y):
 
 
 def published(sampler):
+    import blackjax  # see `experts`
+
     estimate = np.linalg.lstsq(X, Y)[0].astype(np.float32)
 
     @jax.jit
@@ -65,20 +67,57 @@ def published(sampler):
             if abs(gap) <= 0.01:
                 break
             rate = max(rate + (1 + t) ** -0.51 * gap, 0.05)
-        return [rate]
+        return rate
 
-    return lambda: call
+    return call
 
 
 def ours():
     method = mgp.GPC(model, num_bags=BAGS, progress_bar=False)
-    return lambda seed: [method.run(jax.random.key(seed), X, Y).posterior.attrs["learning_rate"]]
+    return lambda seed: method.run(jax.random.key(seed), X, Y).posterior.attrs["learning_rate"]
 
 
-JOBS = {"NUTS": (published("NUTS"), 1), "random walk": (published("walk"), 5), "GPC": (ours, 5)}
+def stretched(nuts, positions):
+    """A Poisson regression's draws, given the sandwich covariance."""
+    (X, y), centre = map(np.asarray, nuts.data), positions.mean((0, 1))
+    mean = np.exp(X @ centre)
+    bread = np.linalg.cholesky(np.linalg.inv(X.T * mean @ X))
+    meat = np.linalg.cholesky(bread.T @ (X.T * (y - mean) ** 2 @ X) @ bread)
+    return (centre + (positions - centre) @ (bread @ meat @ np.linalg.inv(bread)).T)[..., 1]
 
-if __name__ == "__main__":
-    first, repeat = harness.run(JOBS)
-    for name in ("NUTS", "random walk"):
-        harness.ratio(f"GPC, first, against the search by {name}", first[name], first["GPC"])
-        harness.ratio(f"GPC, repeat, against the search by {name}", repeat[name], repeat["GPC"])
+
+def on_a_fit(fn):
+    def prepare():
+        model, X, y, _ = PROBLEMS[COUNTS]()
+        fit = mgp.bag(METHODS["MGP"](model), log_likelihood=True).run(jax.random.key(0), X, y)
+        return lambda seed: fn(fit) is None
+
+    return prepare
+
+
+def study():
+    model, X, y, _ = PROBLEMS["logistic 100x2"]()
+    methods, simulate = {"bMGP": METHODS["bMGP"](model)}, lambda key: ((X, y), {}, {"target": 0})
+    return lambda seed: mgp.coverage(jax.random.key(seed), methods, simulate, 20)["length"].item()
+
+
+TABLES = {
+    "summary": mgp.summary,
+    "calibration": mgp.calibration,
+    "joint_calibration": lambda fit: mgp.joint_calibration(fit, "beta"),
+    "tighten": mgp.tighten,
+    "oob_score": lambda fit: mgp.oob_score({"model": fit}),
+}
+CASES = [
+    Case("GPC, loss 500x5", ours, lambda: published("NUTS"), "Published, by NUTS", 1),
+    Case("GPC, loss 500x5", ours, lambda: published("walk"), "Published, by random walk"),
+    Case(
+        f"Sandwich, {COUNTS}",
+        job(COUNTS, mgp.Sandwich),
+        baseline(COUNTS, experts.bayes, stretched),
+        "BlackJAX",
+    ),
+    Case(f"Gibbs, {COUNTS}", job(COUNTS, lambda model: mgp.Gibbs(model, 0.5))),
+    *(Case(f"{name}, {COUNTS}", on_a_fit(fn)) for name, fn in TABLES.items()),
+    Case("coverage, 20 bMGP fits of logistic 100x2", study, repeats=1),
+]

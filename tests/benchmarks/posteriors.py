@@ -1,0 +1,137 @@
+"""The four posteriors, on models from 100 to a million rows and 2 to 1000 parameters."""
+
+import time
+from functools import partial
+
+import experts
+import jax
+import numpy as np
+from harness import Answer, Case, by_batch
+from models import PROBLEMS
+from numpyro.infer import MCMC, NUTS
+
+import numpyro_mgp as mgp
+from numpyro_mgp.engines import Parametric, PosteriorPredictive
+
+METHODS = {
+    "Bayes": mgp.Bayes,
+    "BayesBag": lambda model: mgp.bag(NUTS(model)),
+    "MGP": lambda model: mgp.MGP(Parametric(model)),
+    "bMGP": lambda model: mgp.bag(mgp.MGP(Parametric(model))),
+}
+BY_HAND = ("logistic", "Poisson", "linear", "non-linear")
+# Jobs that take minutes on two cores run with fewer bags, and only once.
+FEWER_BAGS = {
+    ("BayesBag", "hierarchical 1000x8"): 40,
+    ("BayesBag", "network 200x5"): 40,
+    ("bMGP", "linear 5000x1000"): 20,
+}
+SKIPPED = {(method, "linear 1000000x20") for method in ("Bayes", "BayesBag")} | {
+    ("BayesBag", "linear 5000x1000")
+}
+SLOW = ("linear", "Poisson 100000", "logistic 10000", "hierarchical", "network")
+
+
+def job(name, make, variable="target", pick=lambda fit: fit):
+    def prepare():
+        model, X, y, _ = PROBLEMS[name]()
+        method = make(model)
+        return lambda seed: by_batch(pick(method.run(jax.random.key(seed), X, y)), variable)
+
+    return prepare
+
+
+def baseline(name, expert, *options):
+    return lambda: expert(PROBLEMS[name](), *options)
+
+
+def case(method, name):
+    make, label, is_slow = METHODS[method], f"{method}, {name}", name.startswith(SLOW)
+    if count := FEWER_BAGS.get((method, name)):
+        label += f", {count} bags"
+        make = partial(lambda make, model: mgp.bag(make(model).method, count), make)
+    bags = 20 if is_slow else 100
+    expert = {
+        "Bayes": (experts.bayes,),
+        "BayesBag": (experts.bayes_bag, bags),
+        "MGP": (experts.martingale, None, 5 if name == "linear 5000x1000" else 100),
+        "bMGP": (experts.martingale, bags, 5),
+    }[method]
+    kind = "JAX by hand" if "MGP" in method else "BlackJAX"
+    once = is_slow and not (name.startswith("logistic") or method == "MGP")
+    return Case(label, job(name, make), baseline(name, *expert), kind, 0 if once else 3)
+
+
+def numpyro_runs(problem, num_bags):
+    """What most users write. `MCMC.run` compiles again on every call."""
+    model, X, y, _ = problem
+    options = {"num_warmup": 500, "num_samples": 5 if num_bags else 2000, "progress_bar": False}
+    mcmc = MCMC(NUTS(model), **options)
+
+    def one(seed, rows):
+        mcmc.run(jax.random.key(seed), X[rows], y[rows])
+        return np.asarray(mcmc.get_samples()["target"])
+
+    def call(seed):
+        draws = [one(seed, slice(None))]
+        if not num_bags:
+            return draws
+        start, resamples = time.perf_counter(), np.random.default_rng(seed).integers
+        draws = [one(i, resamples(len(y), size=len(y))) for i in range(num_bags)]
+        return Answer(draws, time.perf_counter() - start)
+
+    return call
+
+
+def population_mean(nuts, positions):
+    """The mean of a logistic model's outcome, under Dirichlet weights on the rows."""
+    X, rng = np.asarray(nuts.data[0]), np.random.default_rng(0)
+    weights = rng.standard_exponential((*positions.shape[:2], len(X)), np.float32)
+    return np.sum(weights / (1 + np.exp(-positions @ X.T)), -1) / weights.sum(-1)
+
+
+def all_four(problem):
+    calls = [
+        experts.bayes(problem),
+        experts.bayes_bag(problem, 400),
+        experts.martingale(problem, None, 100),
+        experts.martingale(problem, 400, 5),
+    ]
+    return lambda seed: [call(seed) for call in calls][-1].draws
+
+
+TRIAL, COUNTS, WIDE = "ACTG175", "Poisson 1000x10", "logistic 10000x50"
+CASES = [
+    *(
+        case(method, name)
+        for method in METHODS
+        for name in PROBLEMS
+        if (method, name) not in SKIPPED and ("MGP" not in method or name.startswith(BY_HAND))
+    ),
+    *(
+        Case(
+            f"{method}, {TRIAL}",
+            job(TRIAL, METHODS[method]),
+            baseline(TRIAL, numpyro_runs, n),
+            k,
+            1,
+        )
+        for method, n, k in [("Bayes", 0, "`MCMC.run`"), ("BayesBag", 4, "A loop of `MCMC.run`")]
+    ),
+    Case(f"bMGP, {TRIAL}", job(TRIAL, METHODS["bMGP"])),
+    Case("bMGP, mixture 1000", job("mixture 1000", METHODS["bMGP"])),
+    Case(
+        f"PosteriorPredictive mean, {WIDE}",
+        job(WIDE, lambda m: mgp.MGP(PosteriorPredictive(m), mgp.functionals.mean()), "mean"),
+        baseline(WIDE, experts.bayes, population_mean),
+        "BlackJAX",
+        1,
+    ),
+    Case(
+        f"compare, {COUNTS}",
+        job(COUNTS, mgp.compare, pick=lambda fits: fits["bMGP"]),
+        baseline(COUNTS, all_four),
+        "All four",
+        1,
+    ),
+]

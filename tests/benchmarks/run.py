@@ -1,0 +1,42 @@
+"""Time every method and engine beside its baseline, and print the table of docs/benchmarks.md.
+
+Usage: python tests/benchmarks/run.py [a regular expression for the rows to run]
+"""
+
+import re
+import sys
+
+import calibration
+import engines
+import harness
+import numpy as np
+import posteriors
+import prediction
+
+CASES = [*posteriors.CASES, *engines.CASES, *calibration.CASES, *prediction.CASES]
+COLUMNS = ["Job", "First", "Repeat", "GB", "Baseline", "First", "Repeat", "GB", "Speed-up", "Gap"]
+
+
+def number(x):
+    return "–" if np.isnan(x) else f"{x:.0f}" if x >= 10 else f"{x:.2g}"
+
+
+def row(case):
+    job = harness.measure(case.job, case.repeats)
+    cells = [case.name, *map(number, job[:3])]
+    if case.baseline is None:
+        return cells + [""] * 6
+    baseline = harness.measure(case.baseline, case.repeats)
+    times = harness.at_equal_error(baseline, job)
+    ratios = [theirs / ours for theirs, ours in zip(times, job[:2], strict=True)]
+    speed = ", ".join(f"**{number(x)}**" if x < 2 else number(x) for x in ratios)
+    figures = map(number, (*times, baseline.gigabytes))
+    return [*cells, case.baseline_name, *figures, speed, harness.gap(baseline, job)]
+
+
+if __name__ == "__main__":
+    for cells in COLUMNS, ["---"] * len(COLUMNS):
+        print("|", " | ".join(cells), "|")
+    for case in CASES:
+        if re.search("".join(sys.argv[1:]), case.name):
+            print("|", " | ".join(row(case)), "|", flush=True)
