@@ -6,6 +6,7 @@ from numpyro_mgp.bags import Bags
 from numpyro_mgp.errors import check_memory
 
 _TRIALS = 500
+_NEVER_MISSED = 20  # units, all of which a resample leaves out twice in 10⁹ times
 # A direction that rests on so few units that a resample can miss them all gives
 # those units far more leverage than this.
 _HIGH_LEVERAGE = 0.01
@@ -38,7 +39,9 @@ def starved_column(jacobian: np.ndarray, owners: np.ndarray, bags: Bags) -> int 
     share, turn = np.linalg.eigh(basis.T @ basis)
     turn = turn[:, share > 1 - 1e-6]  # where all the information is on those units
     basis = basis @ turn
-    for trial in range(_TRIALS if turn.size else 0):
+    if not turn.size or _is_spread_out(basis, owners, bags):
+        return None
+    for trial in range(_TRIALS):
         drawn = basis[bags[trial][owners] > 0]
         gram = drawn.T @ drawn
         try:
@@ -47,6 +50,28 @@ def starved_column(jacobian: np.ndarray, owners: np.ndarray, bags: Bags) -> int 
             lost = directions @ turn @ np.linalg.eigh(gram)[1][:, 0]
             return int(np.argmax(np.abs(lost)))
     return None
+
+
+def _is_spread_out(basis: np.ndarray, owners: np.ndarray, bags: Bags) -> bool:
+    """Whether every direction rests on more units than a resample could miss.
+
+    If one rests on a set of terms, their block of the hat matrix has an eigenvalue of 1,
+    and by Gershgorin's theorem one of its rows sums to at least that.
+    """
+    units = bags.units
+    missable = (
+        _NEVER_MISSED
+        * (units.block_size or 1)
+        * units.count
+        / min(bags.size or np.inf, units.count)
+    )
+    count = int(missable * np.bincount(owners).max())
+    if count >= len(basis):
+        return False
+    for rows in np.array_split(basis, len(basis) // 500 + 1):
+        if np.partition(np.abs(rows @ basis.T), -count)[:, -count:].sum(1).max() > 0.99:
+            return False
+    return True
 
 
 def spectrum(jacobian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -28,7 +28,6 @@ _TOLERANCE = 0.002  # a squared distance from the mode, in posterior SDs
 class Mode(NamedTuple):
     state: State
     log_density: Any
-    gain: Any  # in log density, from this round of optimisation
     decrement: Any  # the squared distance, in posterior SDs, of a further Newton step
     least_eigenvalue: Any  # of the precision, scaled to a unit diagonal
     is_peak: Any  # a density that flattens out for ever has a small decrement too
@@ -44,7 +43,7 @@ class ModeFinder:
     @property
     def batch_size(self) -> int:
         widest = max(len(self.units.of_row), self.densities.probe.model.size**2)
-        return min(chunk_size(4 * widest), 25)
+        return min(chunk_size(4 * widest), 50)
 
     def centred_at(self, position: np.ndarray) -> "ModeFinder":
         return replace(self, densities=self.densities.centred_at(position))
@@ -56,16 +55,11 @@ class ModeFinder:
         starts: Sequence[State],
         simulations: int,
     ) -> list[tuple[Mode, bool]]:
-        """For each bag, the last point reached and whether it is a mode.
+        """For up to ``batch_size`` bags, the last point reached and whether it is a mode.
 
         ``simulations`` is the number of outcomes for an information with no quadrature.
         """
         count, dtype = len(counts), float_dtype()
-        if count > (size := self.batch_size):
-            parts = (
-                (x[i : i + size] for x in (seeds, counts, starts)) for i in range(0, count, size)
-            )
-            return [mode for part in parts for mode in self.find(*part, simulations)]  # type: ignore
         slots = np.minimum(np.arange(self.batch_size), count - 1)
         table = np.stack(counts)[slots]
         density = self.densities(table)
@@ -74,13 +68,14 @@ class ModeFinder:
         weights = density.weights, self.units.to_rows(table).astype(dtype)
         keys = np.stack([key_data(seed.generator()) for seed in seeds])[slots]
         states = jax.tree.map(lambda x: x[slots].astype(dtype), stack(list(starts)))
-        active, results = np.arange(len(slots)) < count, {}
-        for attempt in range(_MAX_ROUNDS):
+        active, results, before = np.arange(len(slots)) < count, {}, -np.inf
+        for _ in range(_MAX_ROUNDS):
             modes = call_compiled(_improve_all, shared, rounds, (active, weights, states, keys))
             finite = np.isfinite(modes.state.root).all((1, 2)) & np.isfinite(modes.decrement)
             # At a kink, as in a Laplace likelihood, the gradient never vanishes.
-            stalled = (modes.gain < _TOLERANCE) & (modes.decrement < states.position.shape[1])
-            settled = (modes.decrement < _TOLERANCE) | stalled & (attempt > 0)
+            stalled, before = modes.log_density <= before + _TOLERANCE, modes.log_density
+            limit = np.where(stalled, states.position.shape[1], _TOLERANCE)
+            settled = modes.decrement < limit + 2 * _rounding(modes.log_density)
             settled &= finite & (modes.least_eigenvalue > 0.01)
             for i in np.flatnonzero(active).tolist():
                 mode = jax.tree.map(itemgetter(i), modes)
@@ -91,6 +86,19 @@ class ModeFinder:
             if not active.any():
                 break
         return [results[i] for i in range(count)]
+
+
+def _rounding(log_density: Any) -> Any:
+    return np.finfo(log_density.dtype).eps * abs(log_density)
+
+
+class _Solver(optx.BFGS):
+    """Stops once its next step promises less than is wanted, or than rounding would hide."""
+
+    def terminate(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        promised = state.search_state.step_size * state.f_info.grad @ state.descent_state.newton
+        floor = _TOLERANCE / 10 + _rounding(state.f_info.f)
+        return ~state.first_step & ~(promised > floor), state.result
 
 
 @jit
@@ -108,7 +116,7 @@ def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
             key,
             rounds,
         )
-        skipped = Mode(state, 0.0, 0.0, 0.0, 0.0, False)
+        skipped = Mode(state, 0.0, 0.0, 0.0, False)
         return lax.cond(active, lambda: _improve(*args), lambda: skipped)
 
     return map_batch(one, batch)
@@ -133,9 +141,9 @@ def _improve(
         return jnp.where(jnp.isnan(value), jnp.inf, value)
 
     zero = jnp.zeros_like(state.position)
-    solver: Any = optx.BFGS(rtol=0, atol=5e-3)
-    z = optx.minimise(loss, solver, zero, max_steps=200, throw=False).value
-    after, gradient = jax.value_and_grad(loss)(z, None)
+    solver = _Solver(rtol=0, atol=0)  # type: ignore[call-arg]
+    solution: Any = optx.minimise(loss, solver, zero, max_steps=200, throw=False)
+    z, after, gradient = solution.value, solution.state.f_info.f, solution.state.f_info.grad
     position = state.position + state.root @ z
 
     def log_prior(z: jax.Array) -> jax.Array:
@@ -155,9 +163,8 @@ def _improve(
     newton = -gradient @ turn + 1e-12
     decrement = jnp.sum(newton**2)
     beyond = z + 2 * turn @ newton / jnp.sqrt(decrement)
-    before, further = lax.map(lambda z: loss(z, None), jnp.stack([zero, beyond]))
     whitened = State(position, state.root @ turn)
-    return Mode(whitened, -after, before - after, decrement, values[0], further > after + 0.01)
+    return Mode(whitened, -after, decrement, values[0], loss(beyond, None) > after + 0.01)
 
 
 def _information(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,9 +11,9 @@ import numpyro.distributions as dist
 
 from numpyro_mgp.draws import Draws, Request
 from numpyro_mgp.engines.mode import Mode, ModeFinder
-from numpyro_mgp.engines.paths import Inputs, Paths, check_length, path, record, recorded_steps
-from numpyro_mgp.engines.protocol import Future
-from numpyro_mgp.engines.score_steps import ScoreSteps, State
+from numpyro_mgp.engines.paths import check_length, recorded_steps
+from numpyro_mgp.engines.score_steps import State
+from numpyro_mgp.engines.walk import Walk
 from numpyro_mgp.errors import ModelError, check_memory, warn
 from numpyro_mgp.jobs import Job, by_draw
 from numpyro_mgp.model.density import Densities
@@ -23,7 +23,7 @@ from numpyro_mgp.model.report import report
 from numpyro_mgp.model.sampler import ModelSampler
 from numpyro_mgp.model.start import check_precision, find_start, read_model
 from numpyro_mgp.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
-from numpyro_mgp.runtime import call_compiled, jit, parallel_map
+from numpyro_mgp.runtime import parallel_map
 from numpyro_mgp.seeds import Seed
 from numpyro_mgp.tracing import map_in_batches
 
@@ -54,18 +54,6 @@ class Parametric:
 
     def bind(self, request: Request, args: Any, kwargs: Any) -> "ParametricSampler":
         return ParametricSampler(read_model(Call(self.model, args, kwargs)), request, self.strict)
-
-
-@partial(jit, static_argnames=("tail", "recorded"))
-def _paths(
-    steps: ScoreSteps, index: Any, states: State, inputs: Inputs, tail: bool, recorded: bool
-) -> Any:
-    def one(first: State, key: jax.Array, rows: jax.Array) -> Any:
-        future = Future(None, np.inf, index, None) if tail else None
-        last, drawn = path(steps, index, first, key, rows, future)
-        return last.position, drawn, record(steps, index, first, key, rows) if recorded else None
-
-    return jax.vmap(one)(states, inputs.key, inputs.rows)
 
 
 @dataclass(frozen=True)
@@ -136,7 +124,7 @@ class ParametricSampler(ModelSampler):
         self.check_size(job.total * (1 + len(steps)))
         self._check_mode_is_typical()
         centre = job.once("mode", lambda: self._full_mode(job.seed["information"]))
-        results = job.map("Bags", _simulate, centre, self.paths(job).batch_size)
+        results = job.map("Bags", _simulate, centre, Walk.create(job).paths.batch_size)
         gaps = np.repeat(np.sqrt(results.pop("decrement")), job.num_draws)
         results = jax.tree.map(by_draw, results)
         positions, along = results["positions"], results["along"]
@@ -157,9 +145,6 @@ class ParametricSampler(ModelSampler):
         program = self.outputs.select(lambda outputs: outputs[0])
         values = map_in_batches(program, len(flat), lambda i: (flat[i],))
         return {name: x.reshape(positions.shape[:2] + x.shape[1:]) for name, x in values.items()}
-
-    def paths(self, job: Job) -> Paths:
-        return Paths(job, self.horizon, self.probe.model.size**2)
 
     @cached_property
     def finder(self) -> ModeFinder:
@@ -209,31 +194,13 @@ class ParametricSampler(ModelSampler):
 
 
 def _simulate(job: Job, centre: Any) -> Callable[[list[int]], Any]:
-    sampler: ParametricSampler = job.sampler
-    request, bags, paths = sampler.request, job.every, sampler.paths(job)
+    sampler, bags, walk = job.sampler, job.every, Walk.create(job)
     start = State(centre["position"], centre["root"])
-    finder = sampler.finder.centred_at(start.position) if job.bags else sampler.finder
-    index = jax.device_put(np.arange(sampler.structure.rows.count, dtype=np.int32))
-
-    def advance(states: State, inputs: Inputs) -> Any:
-        # Flat batches of one size, so that all runs of a model share a compiled program.
-        shape = inputs.key.shape[:2]
-        count = shape[0] * shape[1]
-        places = np.unravel_index(np.arange(paths.room) % count, shape)
-        states = jax.tree.map(lambda x: x[places[0]], states)
-        inputs = jax.tree.map(lambda x: x[places], inputs)
-        options = request.tail, request.record_paths
-        last, drawn, along = call_compiled(
-            _paths, ScoreSteps(sampler.outcomes), index, states, inputs, *options
-        )
-        simulated = {"rows": inputs.rows, "outcomes": drawn and drawn[0]}
-        results = {"positions": last, "along": along, "simulated": None}
-        results |= {"simulated": simulated} if request.functionals else {}
-        return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), results)
+    finder = sampler.finder.centred_at(start.position) if job.bags else None
 
     def simulate(members: list[int]) -> Any:
         counts, states, decrements = [bags[bag] for bag in members], [start], [centre["decrement"]]
-        if job.bags:
+        if finder:
             seeds = [job.seed["modes", bag] for bag in members]
             modes = finder.find(seeds, counts, states * len(members), _SIMULATIONS_PER_BAG)
             for bag, (mode, found) in zip(members, modes, strict=True):
@@ -241,6 +208,6 @@ def _simulate(job: Job, centre: Any) -> Callable[[list[int]], Any]:
                     raise sampler.no_mode(mode, f" in bag {bag}", ' Or try `weights="dirichlet"`.')
             states, decrements = [m.state for m, _ in modes], [m.decrement for m, _ in modes]
         weights = dict(zip(members, map(bags.units.to_rows, counts), strict=True))
-        return paths.run(weights, states, advance) | {"decrement": np.array(decrements)}
+        return walk.paths.run(weights, states, walk.advance) | {"decrement": np.array(decrements)}
 
     return simulate

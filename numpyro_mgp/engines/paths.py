@@ -77,6 +77,7 @@ class Paths:
     width: int  # the values in the largest array that one path needs
     # The further steps for which `Inputs.shares` is wanted; it costs O(n) a path.
     shared_steps: float = 0
+    max_bags: int | None = None  # in one block, if their starts set a limit
 
     @property
     def room(self) -> int:
@@ -87,7 +88,9 @@ class Paths:
     def batch_size(self) -> int:
         """The bags in one block."""
         bags = self.job.every
-        most = min(-(-bags.count // _MIN_TASKS), chunk_size(len(bags.units.of_row)))
+        most = min(
+            -(-bags.count // _MIN_TASKS), self.max_bags or chunk_size(len(bags.units.of_row))
+        )
         return int(np.clip(self.room // self.job.num_draws, 1, most))
 
     def run(

@@ -1,6 +1,6 @@
 """The parametric predictive rule: steps along the score, scaled by the information."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,9 @@ class ScoreSteps:
 
     outcomes: dict[str, Outcome]
 
+    def init(self, state: State) -> Any:
+        return state
+
     def draw(self, rng_key: jax.Array, state: State, row: jax.Array) -> Any:
         """An outcome for each cell, and a key for any information that is simulated."""
         drawn = {}
@@ -33,13 +36,16 @@ class ScoreSteps:
         return drawn, jax.random.key_data(jax.random.fold_in(rng_key, len(drawn)))
 
     def update(self, state: State, row: jax.Array, outcome: Any) -> State:
+        pieces = self._pieces(state.position, jnp.eye(len(state.position)), row, outcome)
+        return lax.scan(rank_one, state, pieces, unroll=len(pieces[1]) < 4)[0]
+
+    def _pieces(self, position: jax.Array, directions: jax.Array, row: Any, outcome: Any) -> Any:
         drawn, key = outcome
         pieces = [
-            _innovations(site, as_key(key), state.position, row, drawn[name])
+            _innovations(site, as_key(key), position, directions, row, drawn[name])
             for name, site in self.outcomes.items()
         ]
-        factors, innovations = (jnp.concatenate(parts) for parts in zip(*pieces, strict=True))
-        return lax.scan(rank_one, state, (factors, innovations), unroll=len(factors) < 4)[0]
+        return tuple(jnp.concatenate(parts) for parts in zip(*pieces, strict=True))
 
     def tail(self, rng_key: jax.Array, state: State, future: Any) -> State:
         noise = jax.random.normal(rng_key, state.position.shape)
@@ -49,18 +55,69 @@ class ScoreSteps:
         return state.position
 
 
+class Factored(NamedTuple):
+    """A `State` whose root is root @ (I − leftᵀ @ right), with ``count`` rows of each filled."""
+
+    position: Any
+    root: Any
+    left: Any
+    right: Any
+    count: Any
+
+    def turned(self, vector: jax.Array) -> jax.Array:
+        return vector - (self.right @ vector) @ self.left
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FactoredSteps(ScoreSteps):
+    """The same steps, for far more parameters than a path has updates of rank one.
+
+    A bag's paths then share their first root, and each stores only its updates.
+    """
+
+    rank: int = field(metadata={"static": True})
+
+    def init(self, state: State) -> Factored:
+        empty = jnp.zeros((self.rank, len(state.position)))
+        return Factored(*state, empty, empty, 0)
+
+    def update(self, state: Any, row: jax.Array, outcome: Any) -> Any:
+        def add(state: Factored, piece: Any) -> Any:
+            whitened = piece[0] - (state.left @ piece[0]) @ state.right
+            gain = state.turned(whitened)
+            step, fall = _step_and_fall(whitened, gain, piece[1])
+            left, right = (
+                state.left.at[state.count].set(fall),
+                state.right.at[state.count].set(whitened),
+            )
+            return state._replace(left=left, right=right, count=state.count + 1), step
+
+        state, steps = lax.scan(add, state, self._pieces(state.position, state.root, row, outcome))
+        return state._replace(position=state.position + state.root @ steps.sum(0))
+
+    def tail(self, rng_key: jax.Array, state: Any, future: Any) -> Any:
+        noise = state.turned(jax.random.normal(rng_key, state.position.shape))
+        return state._replace(position=state.position + state.root @ noise)
+
+
 def _keys(rng_key: jax.Array, count: int) -> jax.Array:
     return jax.random.key_data(rng_key[None] if count == 1 else jax.random.split(rng_key, count))
 
 
 def _innovations(
-    site: Outcome, rng_key: jax.Array, position: jax.Array, row: jax.Array, outcomes: jax.Array
+    site: Outcome,
+    rng_key: jax.Array,
+    position: jax.Array,
+    directions: jax.Array,
+    row: jax.Array,
+    outcomes: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Write a row's score as Σ g·u, with uncorrelated u of unit variance.
 
     The row's information is then Σ g gᵀ.
     """
-    values, mask, jacobian = site.linearise(position, jnp.eye(len(position)), row)
+    values, mask, jacobian = site.linearise(position, directions, row)
     size = jacobian.shape[1]
     # Enough draws that the simulated information has full rank.
     rounds = 2 + size // 4
@@ -97,7 +154,10 @@ def rank_one(state: State, piece: Any) -> tuple[State, None]:
     """
     factor, innovation = piece
     whitened = factor @ state.root
-    gain = state.root @ whitened
+    step, fall = _step_and_fall(whitened, state.root @ whitened, innovation)
+    return State(state.position + step, state.root - jnp.outer(fall, whitened)), None
+
+
+def _step_and_fall(whitened: jax.Array, gain: jax.Array, innovation: jax.Array) -> Any:
     norm = jnp.sqrt(1 + whitened @ whitened)
-    root = state.root - jnp.outer(gain / (norm * (norm + 1)), whitened)
-    return State(state.position + gain * innovation / norm, root), None
+    return gain * innovation / norm, gain / (norm * (norm + 1))

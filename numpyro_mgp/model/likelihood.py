@@ -50,17 +50,17 @@ class Outcome:
     def block_length(self) -> int:
         """The rows to take at a time, so that their Jacobian stays in the cache."""
         num_parameters = self.table.graph.avals[self.table.graph.inputs[0]].size
-        size = max(_BLOCK_VALUES // (num_parameters * self._row_values), 2 * num_parameters)
+        size = max(_BLOCK_VALUES // (num_parameters * self.row_values), 2 * num_parameters)
         length = self.rows.length
         return size if _MIN_BLOCKS * size < length and splits_by_row(self.table) else length
 
     @property
     def block_values(self) -> int:
         """The free parameters of all the cells in a block."""
-        return self.block_length * self._row_values
+        return self.block_length * self.row_values
 
     @property
-    def _row_values(self) -> int:
+    def row_values(self) -> int:
         return self.table.shapes[1].shape[1] * self.score.shapes.size
 
     def cells(self, position: jax.Array, row: jax.Array | None = None) -> Any:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from numpyro_mgp.tracing.program import Program
 
 # Below this many values, optimising a program costs more than it saves.
-_SMALL = 100_000
+_SMALL = 5000
 
 
 def _call(program: "Program", *args: Any, how: Callable[..., Any] | None) -> Any:

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_mgp.tracing import Program, take_row
+from numpyro_mgp.tracing import Program, splits_by_row, take_row
 
 RNG = np.random.default_rng(0)
 X, GROUP = RNG.normal(size=(7, 3)), RNG.integers(3, size=7)
@@ -68,6 +68,7 @@ def test_one_row_equals_that_row_of_the_whole(name):
     one = jax.jit(lambda row: take_row(program, row, THETA))
     for row, expected in enumerate(jax.jit(fn)(THETA)):
         np.testing.assert_allclose(one(row), expected, rtol=1e-5, atol=1e-6)
+    assert splits_by_row(program) == (name in ROW_WISE)
     if name in ROW_WISE:
         ops = Program.trace(lambda b: take_row(program, 1, b), THETA).fold().graph
         products = [op for op in ops.ops if op.primitive.name in ("dot_general", "mul", "gather")]
