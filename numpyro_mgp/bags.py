@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from numpyro_mgp.runtime import off_turn
 from numpyro_mgp.seeds import Seed
 from numpyro_mgp.units import Units
 
@@ -24,15 +25,14 @@ class Bags:
     def indices(self) -> range:
         return range(self.first, self.first + self.count)
 
-    @property
-    def resampled(self) -> bool:
-        return self.weights is not None
-
     def __getitem__(self, index: int) -> np.ndarray:
-        n, block = self.units.count, self.units.block_size
-        if not self.resampled:
-            return np.ones(n)
-        rng, strata = self.seed[index].generator(), self.units.strata
+        if self.weights is None:
+            return np.ones(self.units.count)
+        with off_turn(self.units.count):
+            return self._draw(self.seed[index].generator())
+
+    def _draw(self, rng: np.random.Generator) -> np.ndarray:
+        n, block, strata = self.units.count, self.units.block_size, self.units.strata
         if self.weights == "dirichlet":
             gaps = rng.standard_exponential(n)
             if block:  # whole blocks share a weight, and start at a random row

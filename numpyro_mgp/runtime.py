@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -24,6 +24,7 @@ _free_cores: Any = (
     else threading.Semaphore(max((_NUM_CORES or 1) // 2, 1))
 )
 _worker = threading.local()
+_LONG = 10_000
 
 
 def float_dtype() -> np.dtype:
@@ -54,17 +55,26 @@ def jit(fn: Callable[..., Any], level: int = 1, **options: Any) -> Any:
 
 
 def call_compiled(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a jitted function for NumPy results, while another thread takes its turn."""
-    turn = getattr(_worker, "turn", None)
-    if turn:
-        turn.release()
-    try:
-        with nullcontext() if on_accelerator() else _free_cores, full_precision():
-            result = jax.block_until_ready(fn(*args, **kwargs))
-    finally:
-        if turn:
-            turn.acquire()
+    """Call a jitted function for NumPy results."""
+    with off_turn(), nullcontext() if on_accelerator() else _free_cores, full_precision():
+        result = jax.block_until_ready(fn(*args, **kwargs))
     return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), result)
+
+
+@contextmanager
+def off_turn(num_values: float = np.inf) -> Iterator[None]:
+    """Let another thread take its turn, during work on long arrays that releases the GIL."""
+    turn = getattr(_worker, "turn", None)
+    if turn is None or num_values < _LONG:
+        yield
+        return
+    _worker.turn = None
+    turn.release()
+    try:
+        yield
+    finally:
+        turn.acquire()
+        _worker.turn = turn
 
 
 def parallel_map(
@@ -75,7 +85,7 @@ def parallel_map(
 ) -> list[Result]:
     """Map over all cores. Compiled calls release the GIL, so threads are enough.
 
-    Threads take turns at all but ``call_compiled``. Left to compete for the GIL, they
+    Threads take turns at all but `off_turn` work. Left to compete for the GIL, they
     spend longer handing it over, at every small NumPy call, than working.
     """
     items = list(items)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from numpyro_mgp.errors import DataError, check_count
+from numpyro_mgp.runtime import off_turn
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,8 @@ class Units:
 def spread(values: np.ndarray, owners: np.ndarray, default: float) -> np.ndarray:
     """Index the last axis by owner, with ``default`` where the owner is -1."""
     padding = np.full((*values.shape[:-1], 1), default, values.dtype)
-    return np.concatenate([values, padding], axis=-1)[..., owners]
+    with off_turn(len(owners)):
+        return np.concatenate([values, padding], axis=-1).take(owners, -1)
 
 
 def make_units(

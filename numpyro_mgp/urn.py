@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from numpyro_mgp.runtime import off_turn
+
 
 def draw_rows(
     rng: np.random.Generator, weights: np.ndarray, num_paths: int, horizon: int
@@ -13,7 +15,8 @@ def draw_rows(
     """
     if not horizon:
         return np.zeros((num_paths, 0), np.int32)
-    edges = np.cumsum(weights)
+    with off_turn(len(weights)):
+        edges = np.cumsum(weights)
     steps = np.arange(horizon)
     picks = rng.random((num_paths, horizon)) * (edges[-1] + steps)
     # A pick beyond the observed rows copies an earlier step; follow it to its source.
@@ -28,8 +31,14 @@ def draw_shares(
     rng: np.random.Generator, weights: np.ndarray, rows: np.ndarray, num_steps: float = np.inf
 ) -> np.ndarray:
     """For each path, each observed row's share of the ``num_steps`` that follow ``rows``."""
-    mass = np.tile(weights, (len(rows), 1))
-    np.add.at(mass, (np.arange(len(rows))[:, None], rows), 1)
-    mass = rng.standard_gamma(mass)
-    limit = mass / mass.sum(1, keepdims=True)
+    with off_turn(len(rows) * len(weights)):
+        if (weights == 1).all():  # the same law, twice as fast
+            limit = rng.standard_exponential((len(rows), len(weights)))
+        else:
+            limit = rng.standard_gamma(weights, (len(rows), len(weights)))
+        # Gamma variables add, and each step has added 1 to its row's shape.
+        np.add.at(
+            limit, (np.arange(len(rows))[:, None], rows), rng.standard_exponential(rows.shape)
+        )
+        limit /= limit.sum(1, keepdims=True)
     return limit if np.isinf(num_steps) else rng.multinomial(int(num_steps), limit) / num_steps

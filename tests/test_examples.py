@@ -121,6 +121,7 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     # The README's first block assumes a model and its data.
     X, y = regression_data()
     namespace = {"model": regression, "X": X, "y": y} if page == "README.md" else {}
+    namespace["__name__"] = "__main__"
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, namespace)
     plt.close("all")

@@ -206,7 +206,7 @@ def _simulate(job: Job, _: None) -> Callable[[list[int]], Any]:
         paths, dtype = sampler._paths(job), float_dtype()
 
     def start(bag: int, weights: np.ndarray) -> Any:
-        weights = weights.astype(dtype)
+        weights = weights.astype(dtype, copy=False)
         return sampler._first_state(job.seed, bag, weights), weights
 
     def advance(states: Any, inputs: Inputs) -> Any:

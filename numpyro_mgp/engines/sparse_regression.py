@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
@@ -16,6 +17,7 @@ from numpyro_mgp.engines.protocol import Engine, Future, Plan, spaced_normals
 from numpyro_mgp.engines.score_steps import State as Position
 from numpyro_mgp.engines.score_steps import rank_one
 from numpyro_mgp.errors import DataError, check_positive
+from numpyro_mgp.model import families
 from numpyro_mgp.seeds import as_key
 
 _MAX_ITERATIONS = 2000
@@ -136,10 +138,8 @@ class SparseRegression(Engine):
     def draw(self, rng_key: jax.Array, state: State, row: Any) -> jax.Array:
         if self.df is None:
             noise = jax.random.normal(rng_key)
-        else:  # Bailey's polar method, which is far faster than `jax.random.t`
-            u, v = jax.random.uniform(rng_key, (2,))
-            radius = jnp.sqrt(self.df * jnp.expm1(-2 * jnp.log1p(-u) / self.df))
-            noise = radius * jnp.cos(2 * np.pi * v)
+        else:
+            noise = families.sample(dist.StudentT(self.df), rng_key)
         return row["X"] @ state.beta + self.noise_scale * noise
 
     def replicate(self, rng_key: jax.Array, state: State, data: Any) -> jax.Array:

@@ -13,6 +13,7 @@ import xarray as xr
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.jobs.identity import check_same, digest
+from numpyro_mgp.runtime import off_turn
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.nc"
@@ -58,15 +59,17 @@ def _write(path: Path, tree: Any) -> None:
         if isinstance(node, dict):
             return {"dict": {key: encode(value) for key, value in node.items()}}
         if isinstance(node, np.ndarray):
+            # Arrays share their dimensions, each of which takes milliseconds to write.
             name = f"array_{len(variables)}"
-            variables[name] = [f"{name}_dim_{axis}" for axis in range(node.ndim)], node
+            variables[name] = [f"axis_{i}_of_{n}" for i, n in enumerate(node.shape)], node
             return {"array": name}
         return node
 
     attrs = {"format_version": FORMAT_VERSION, "layout": json.dumps(encode(tree))}
     partial = path.with_name(f".{uuid4().hex}.partial")
-    with partial.open("wb") as file:
-        file.write(xr.Dataset(variables, attrs=attrs).to_netcdf(engine="h5netcdf"))
+    content = xr.Dataset(variables, attrs=attrs).to_netcdf(engine="h5netcdf")
+    with off_turn(), partial.open("wb") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.seeds import is_key
 from numpyro_mgp.tracing import Program
-from numpyro_mgp.tracing.graph import Graph
+from numpyro_mgp.tracing.graph import Graph, from_jaxpr
 
 
 def digest(value: Any) -> str:
@@ -68,4 +69,15 @@ def _code(graph: Graph) -> str:
 
     text = str(jax.make_jaxpr(graph.evaluate)(shapes(graph.data), shapes(graph.inputs)))
     # The precision of products, and so the layout, differs between a CPU and a GPU.
-    return digest(re.sub(r" at 0x\w+|precision=\(.*?\)|\s", "", text))
+    return digest((re.sub(r" at 0x\w+|precision=\(.*?\)|\s", "", text), _inner_data(graph)))
+
+
+def _inner_data(graph: Graph) -> list[Any]:
+    """The constants within loops and branches, which the text abbreviates."""
+    params = jax.tree.leaves([list(op.params.values()) for op in graph.ops])
+    inner = (
+        from_jaxpr(x)
+        for x in params
+        if isinstance(x, core.ClosedJaxpr) and len(x.consts) == len(x.jaxpr.constvars)
+    )
+    return [(data, _inner_data(body)) for body, data in inner]

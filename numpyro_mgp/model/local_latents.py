@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.probe import SEVERAL, carry, decode, encode
-from numpyro_mgp.model.replay import Replay, Trace, log_density
+from numpyro_mgp.model.replay import Replay, Trace, given_outcome, log_density
 from numpyro_mgp.model.sites import log_jacobian, read_site
 from numpyro_mgp.runtime import float_dtype
 from numpyro_mgp.tracing import Program, run
@@ -64,11 +64,8 @@ class LocalLatents:
         for name in replay.factors:
             terms[name] = read_site(trace[name]).log_prob()
         for name, outcome in replay.outcomes.items():
-            site, shape = read_site(trace[name]), outcome.shape + outcome.event_shape
-            y = jnp.asarray(trace[name]["value"] if outcome.is_given else np.nan, float)
-            y = jnp.broadcast_to(y, shape)
+            site, y, point = given_outcome(trace[name], outcome)
             seen = site.mask & ~jnp.isnan(y).reshape(*site.shape, -1).any(-1)
-            point = site.base.support.feasible_like(jnp.ones(shape))
             usable = seen.reshape(site.shape + (1,) * len(outcome.event_shape))
             found = log_density(site, jnp.where(usable & (not everywhere), y, point))
             scale = 1 if site.scale is None else site.scale

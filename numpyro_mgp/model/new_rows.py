@@ -11,8 +11,7 @@ from jax.experimental import checkify
 
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.fingerprint import digest, digests, is_numeric
-from numpyro_mgp.model.replay import NO_KEY, Replay, Saved, Trace, log_density
-from numpyro_mgp.model.sites import read_site
+from numpyro_mgp.model.replay import NO_KEY, Replay, Saved, Trace, given_outcome, log_density
 from numpyro_mgp.tracing import Program, run
 
 
@@ -48,12 +47,7 @@ def _reader(replay: Replay) -> Program:
     def read(trace: Trace, _: Any) -> dict[str, Observed]:
         found = {}
         for name, outcome in replay.outcomes.items():
-            site, shape = read_site(trace[name]), outcome.shape + outcome.event_shape
-            value = jnp.asarray(trace[name]["value"] if outcome.is_given else np.nan, float)
-            value, point = (
-                jnp.broadcast_to(value, shape),
-                site.base.support.feasible_like(jnp.ones(shape)),
-            )
+            site, value, point = given_outcome(trace[name], outcome)
             density = log_density(site, jnp.where(jnp.isnan(value), point, value))
             found[name] = Observed(value, jnp.broadcast_to(site.mask, site.shape), density)
         return found

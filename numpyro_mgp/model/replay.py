@@ -99,6 +99,13 @@ def log_density(site: Site, value: jax.Array) -> jax.Array:
     return jnp.broadcast_to(jnp.where(inside, terms, -jnp.inf), site.shape)
 
 
+def given_outcome(msg: Message, outcome: Outcome) -> tuple[Site, jax.Array, jax.Array]:
+    """The site, its values or NaN for those not given, and points that can stand in for them."""
+    site, shape = read_site(msg), outcome.shape + outcome.event_shape
+    value = jnp.asarray(msg["value"] if outcome.is_given else np.nan, float)
+    return site, jnp.broadcast_to(value, shape), site.base.support.feasible_like(jnp.ones(shape))
+
+
 def _inspect(call: Call, saved: Saved, fresh: Collection[str]) -> Replay:
     draws: dict[str, np.ndarray] = {}
     outcomes, factors, local = {}, {}, {}

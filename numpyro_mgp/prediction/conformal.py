@@ -7,8 +7,6 @@ from typing import Any, Self
 import numpy as np
 
 from numpyro_mgp.errors import DataError, check_count, warn
-from numpyro_mgp.model import fingerprint
-from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.output.fits import check_prob
 from numpyro_mgp.prediction.grid import candidates, log_mean_weight
 from numpyro_mgp.prediction.predictive import Predictive
@@ -50,18 +48,11 @@ class Conformal:
             raise DataError("`label_weight` is not a function. Pass w(y), as `ClassWeights` is.")
 
     def _predictive(self, args: Any, kwargs: Any) -> Predictive:
-        site = self.site
-        if self.calibration:
-            call = fingerprint.align(self._call(args, kwargs), self.calibration.inputs)
-            args, kwargs, site = call.args, call.kwargs, self.calibration.site
-        return Predictive.create(Rows.read(self.model, read_fit(self.fit), args, kwargs), site)
+        known = self.calibration
+        rows = Rows.read(self.model, read_fit(self.fit), args, kwargs, like=known and known.inputs)
+        return Predictive.create(rows, known.site if known else self.site)
 
-    def _call(self, args: Any, kwargs: Any) -> Call:
-        return Call(getattr(self.model, "model", self.model), args, kwargs)
-
-    def _calibration(
-        self, predictive: Predictive, scores: np.ndarray, args: Any, kwargs: Any
-    ) -> Calibration:
+    def _calibration(self, predictive: Predictive, scores: np.ndarray) -> Calibration:
         y, mask = predictive.labels()
         needed = int(np.ceil(self.prob / (1 - self.prob) - 1e-9))
         if mask.sum() < needed:
@@ -81,7 +72,7 @@ class Conformal:
                 f"Under `label_weight` the {len(order)} rows are worth {effective:.1f}, and a "
                 f"level of {self.prob} needs {needed}. Pass more rows, or clip the weights."
             )
-        inputs = fingerprint.fingerprint(self._call(args, kwargs))
+        inputs = predictive.rows.inputs
         return Calibration(predictive.site, inputs, scores[order], weights, order)
 
     def weigh(self, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
@@ -175,7 +166,7 @@ class SplitConformal(Conformal):
         scores = self._tilt(predictive)(predictive.log_density(y, self.num_draws), y)[0]
         if np.mean(scores[predictive.labels()[1]] == -np.inf) > (1 - self.prob) / 2:
             warn("Many outcomes lie outside the model's support, where no set can cover them.")
-        return replace(self, calibration=self._calibration(predictive, scores, args, kwargs))
+        return replace(self, calibration=self._calibration(predictive, scores))
 
     def predict(self, /, *args: Any, **kwargs: Any) -> PredictionSets:
         """The sets for these rows. Leave out their outcomes, or pass None."""

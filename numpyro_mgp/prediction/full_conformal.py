@@ -47,7 +47,7 @@ class FullConformal(Conformal):
         replay = predictive.replay
         check_memory(24 * replay.num_draws * len(y), "The likelihoods", "Use `SplitConformal`.")
         densities, peaks, scores = run(predictive.program, replay.draws, y, how=_fitted, hot=True)
-        calibration = self._calibration(predictive, scores, args, kwargs)
+        calibration = self._calibration(predictive, scores)
         shares = np.bincount(calibration.order, calibration.weights, len(y))
         # A masked row never conforms worse than a candidate.
         peaks = np.where(predictive.labels()[1], peaks, np.inf)

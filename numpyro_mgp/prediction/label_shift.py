@@ -7,8 +7,6 @@ import numpy as np
 from scipy import optimize, special
 
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.model import fingerprint
-from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.tilt import ClassWeights, ExponentialTilt
 from numpyro_mgp.prediction.predictive import Predictive
 from numpyro_mgp.prediction.rows import Rows, read_fit
@@ -37,8 +35,7 @@ class LabelShift:
             Rows.read(self.model, read_fit(self.fit), args, kwargs), self.site
         )
         y, mask = predictive.labels()
-        inputs = fingerprint.fingerprint(Call(predictive.replay.call.model, args, kwargs))
-        source = _predictions(predictive)[mask], y[mask], inputs
+        source = _predictions(predictive)[mask], y[mask], predictive.rows.inputs
         return replace(self, site=predictive.site, source=source)
 
     def estimate(self, /, *args: Any, **kwargs: Any) -> ClassWeights | ExponentialTilt:
@@ -48,10 +45,7 @@ class LabelShift:
                 "There are no source rows yet. Call `estimate` on `calibrate`'s result."
             )
         predicted, y, inputs = self.source
-        call = fingerprint.align(
-            Call(getattr(self.model, "model", self.model), args, kwargs), inputs
-        )
-        rows = Rows.read(self.model, read_fit(self.fit), call.args, call.kwargs)
+        rows = Rows.read(self.model, read_fit(self.fit), args, kwargs, like=inputs)
         predictive = Predictive.create(rows, self.site)
         target = _predictions(predictive)[rows.observed[predictive.site].is_defined.ravel()].mean(0)
         solve = _class_weights if predictive.outcome.num_classes else _exponential_tilt

@@ -46,10 +46,8 @@ class NewGroups:
             ``predictions``: each outcome, its noiseless ``<site>_mean``, the local latents and
             the deterministic sites. ``predictions_constant_data`` has each row's group.
         """
-        seed, names = (
-            Seed.from_key(rng_key),
-            [self.local] if isinstance(self.local, str) else self.local,
-        )
+        seed = Seed.from_key(rng_key)
+        names = [self.local] if isinstance(self.local, str) else self.local
         rows = Rows.read(self.model, read_fit(self.fit), args, kwargs, names)
         replay, latents = rows.replay, LocalLatents(rows.replay)
         if not replay.local:

@@ -37,13 +37,25 @@ class Rows:
     replay: Replay
     observed: dict[str, Observed]
     are_fitted: bool
+    given: Call  # before its arguments were converted
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return fingerprint.fingerprint(self.given)
 
     @classmethod
     def read(
-        cls, model: Any, saved: Saved, args: Any, kwargs: Any, fresh: Collection[str] = ()
+        cls,
+        model: Any,
+        saved: Saved,
+        args: Any,
+        kwargs: Any,
+        fresh: Collection[str] = (),
+        like: Any = None,
     ) -> "Rows":
+        """``like`` is the ``inputs`` of earlier rows, whose order of columns these take too."""
         call = Call(PosteriorPredictive(model).kernel.model, args, kwargs).completed()
-        call = fingerprint.align(call, saved.inputs or {})
+        call = fingerprint.align(fingerprint.align(call, like or {}), saved.inputs or {})
         replay = Replay.create(call, saved, fresh)
         if any(0 in outcome.shape for outcome in replay.outcomes.values()):
             raise DataError("The arguments hold no rows. Pass at least one.")
@@ -51,7 +63,7 @@ class Rows:
         are_fitted = _are_fitted(call, saved, observed)
         if not are_fitted:
             check_new(replay, saved, observed)
-        return cls(replay, observed, are_fitted)
+        return cls(replay, observed, are_fitted, call)
 
 
 def _are_fitted(call: Call, saved: Saved, observed: dict[str, Observed]) -> bool:

@@ -2,11 +2,12 @@
 
 import time
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import experts
 import jax
 import numpy as np
-from harness import Answer, Case, by_batch
+from harness import Answer, Case, by_batch, measure
 from models import PROBLEMS
 from numpyro.infer import MCMC, NUTS
 
@@ -100,6 +101,30 @@ def all_four(problem):
     return lambda seed: [call(seed) for call in calls][-1].draws
 
 
+def from_cache(make):
+    """A first call, after another process has filled JAX's persistent cache."""
+
+    def prepare():
+        folder = TemporaryDirectory()
+        jax.config.update("jax_compilation_cache_dir", folder.name)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        measure(job(COUNTS, make), 0)
+        return partial(lambda call, _, seed: call(seed), job(COUNTS, make)(), folder)
+
+    return prepare
+
+
+def with_checkpoint():
+    model, X, y, _ = PROBLEMS[COUNTS]()
+
+    def call(seed):
+        with TemporaryDirectory() as folder:
+            fit = mgp.bag(NUTS(model), checkpoint=folder).run(jax.random.key(seed), X, y)
+        return by_batch(fit, "target")
+
+    return call
+
+
 TRIAL, COUNTS, WIDE = "ACTG175", "Poisson 1000x10", "logistic 10000x50"
 CASES = [
     *(
@@ -118,6 +143,11 @@ CASES = [
         )
         for method, n, k in [("Bayes", 0, "`MCMC.run`"), ("BayesBag", 4, "A loop of `MCMC.run`")]
     ),
+    *(
+        Case(f"{m}, {COUNTS}, cached", from_cache(METHODS[m]), repeats=0)
+        for m in ("BayesBag", "bMGP")
+    ),
+    Case(f"BayesBag, {COUNTS}, checkpoint", with_checkpoint),
     Case(f"bMGP, {TRIAL}", job(TRIAL, METHODS["bMGP"])),
     Case("bMGP, mixture 1000", job("mixture 1000", METHODS["bMGP"])),
     Case(

@@ -20,7 +20,9 @@ from numpyro.infer import NUTS
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import GaussianMean, Parametric
 from numpyro_mgp.jobs import checkpoint
+from numpyro_mgp.jobs.identity import digest, split_programs
 from numpyro_mgp.mcmc import chain
+from numpyro_mgp.tracing import Program
 
 X, Y = regression_data(200)
 MEAN = mgp.MGP(GaussianMean())
@@ -103,6 +105,18 @@ def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     for cause, changes in others:
         with pytest.raises(mgp.DataError, match=f"differs from this run in its {cause}"):
             run(**changes)
+
+
+def test_data_that_a_loop_closes_over_is_part_of_a_models_identity():
+    def identity(weights):
+        def loop(b):
+            scaled = jax.jit(lambda x: x * weights)
+            return jax.lax.fori_loop(0, 2, lambda _, x: scaled(x), b)
+
+        return digest(split_programs(Program.trace(loop, np.ones(50, np.float32))))
+
+    first = np.linspace(1, 2, 50, dtype=np.float32)
+    assert identity(first) == identity(first.copy()) != identity(first + (np.arange(50) == 25))
 
 
 def test_an_engine_or_a_kernel_with_other_options_is_refused(tmp_path):
