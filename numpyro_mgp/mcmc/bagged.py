@@ -26,6 +26,7 @@ def summarise(seed: Seed, pilot: Pilot) -> dict[str, Any]:
     """What the bags and their audit need of the pilot."""
     parameters = pilot.features[..., :-1]
     return tuning_from(seed, pilot) | {
+        "converged": pilot.converged,
         "time": pilot.autocorrelation_time,
         "parameter_time": pilot.thinning * autocorrelation_time(parameters),
         "mean": parameters.mean((0, 1)),
@@ -41,6 +42,8 @@ def sample_bags(
     if burn_in is not None:
         schedule = safe._replace(burn_in=int(burn_in))
     width, indices = _width(job), np.array(job.every.indices)
+    # A pilot that never converged has no tuning to trust, so each bag has its own at once.
+    schedule = schedule._replace(shared=tuning["converged"])
     for attempt in range(_NUM_ROUNDS):
         schedule = schedule._replace(attempt=attempt)
         context = {"tuning": tuning, "schedule": schedule._asdict(), "width": width}
@@ -53,7 +56,7 @@ def sample_bags(
         # Two autocorrelation times leave about 2% of the start's pull.
         too_short = schedule.shared and schedule.burn_in < 2 * time
         passed = not too_short and drifting < _MAX_DRIFT and disagreement < _AUDIT_R_HAT
-        if passed or not schedule.shared or attempt == _NUM_ROUNDS - 1:
+        if passed or not schedule.shared:
             break
         longer = _schedule(tuning, max(time, safe.burn_in / 5, 2 * schedule.burn_in / 5))
         schedule = longer._replace(shared=attempt < _NUM_ROUNDS - 2)
