@@ -65,7 +65,7 @@ class Factored(NamedTuple):
     count: Any
 
     def turned(self, vector: jax.Array) -> jax.Array:
-        return vector - (self.right @ vector) @ self.left
+        return _less_updates(vector, self.right, self.left)
 
 
 @jax.tree_util.register_dataclass
@@ -84,13 +84,11 @@ class FactoredSteps(ScoreSteps):
 
     def update(self, state: Any, row: jax.Array, outcome: Any) -> Any:
         def add(state: Factored, piece: Any) -> Any:
-            whitened = piece[0] - (state.left @ piece[0]) @ state.right
+            whitened = _less_updates(piece[0], state.left, state.right)
             gain = state.turned(whitened)
             step, fall = _step_and_fall(whitened, gain, piece[1])
-            left, right = (
-                state.left.at[state.count].set(fall),
-                state.right.at[state.count].set(whitened),
-            )
+            left = lax.dynamic_update_index_in_dim(state.left, fall, state.count, 0)
+            right = lax.dynamic_update_index_in_dim(state.right, whitened, state.count, 0)
             return state._replace(left=left, right=right, count=state.count + 1), step
 
         state, steps = lax.scan(add, state, self._pieces(state.position, state.root, row, outcome))
@@ -99,6 +97,11 @@ class FactoredSteps(ScoreSteps):
     def tail(self, rng_key: jax.Array, state: Any, future: Any) -> Any:
         noise = state.turned(jax.random.normal(rng_key, state.position.shape))
         return state._replace(position=state.position + state.root @ noise)
+
+
+def _less_updates(vector: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    """(I − secondᵀ @ first) @ vector, by sums, which a CPU does faster than batched products."""
+    return vector - jnp.sum(jnp.sum(first * vector, 1, keepdims=True) * second, 0)
 
 
 def _keys(rng_key: jax.Array, count: int) -> jax.Array:

@@ -26,7 +26,7 @@ class Walk:
         rank = sampler.horizon * sum(site.row_values for site in sampler.outcomes.values())
         steps, width = ScoreSteps(sampler.outcomes), size**2
         if 0 < 2 * rank < size:
-            steps, width = FactoredSteps(sampler.outcomes, rank), rank * size
+            steps, width = FactoredSteps(sampler.outcomes, rank), 4 * rank * size
         paths = Paths(job, sampler.horizon, width, max_bags=sampler.finder.batch_size)
         return cls(
             paths, steps, jax.device_put(np.arange(sampler.structure.rows.count, dtype=np.int32))

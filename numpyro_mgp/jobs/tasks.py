@@ -112,6 +112,9 @@ class Tasks:
         name = store.name(label, context) if store else ""
         parts = store.read(name) if store else []
 
+        size = self.chunk_size or batch_size * -(-len(items) // (batch_size * _NUM_CHUNKS))
+        label += f", {size} at a time" if 1 < size < len(items) else ""
+
         def keep(part: dict[str, Any]) -> None:
             if store:
                 store.write(name, f"{part['items'][0]}-{part['items'][-1]}", part)
@@ -120,7 +123,6 @@ class Tasks:
         def missing() -> list[list[int]]:
             done = {item for part in parts for item in part["items"].tolist()}
             rest = [item for item in items if item not in done]
-            size = self.chunk_size or batch_size * -(-len(items) // (batch_size * _NUM_CHUNKS))
             return [rest[i : i + size] for i in range(0, len(rest), size)]
 
         prepare = partial(_prepare, stage, context, batch_size)

@@ -78,7 +78,7 @@ def numpyro_runs(problem, num_bags):
         if not num_bags:
             return draws
         start, resamples = time.perf_counter(), np.random.default_rng(seed).integers
-        draws = [one(i, resamples(len(y), size=len(y))) for i in range(num_bags)]
+        draws = [one(seed * num_bags + i, resamples(len(y), size=len(y))) for i in range(num_bags)]
         return Answer(draws, time.perf_counter() - start)
 
     return call
@@ -141,7 +141,7 @@ CASES = [
             k,
             1,
         )
-        for method, n, k in [("Bayes", 0, "`MCMC.run`"), ("BayesBag", 4, "A loop of `MCMC.run`")]
+        for method, n, k in [("Bayes", 0, "`MCMC.run`"), ("BayesBag", 12, "A loop of `MCMC.run`")]
     ),
     *(
         Case(f"{m}, {COUNTS}, cached", from_cache(METHODS[m]), repeats=0)
