@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import h5netcdf
+import h5py
 import numpy as np
-import xarray as xr
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.jobs.identity import check_same, digest
@@ -17,6 +18,7 @@ from numpyro_mgp.runtime import off_turn
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.nc"
+_STORED = {"b": np.int8, "U": h5py.string_dtype()}  # for the kinds that netCDF lacks
 
 
 @dataclass(frozen=True)
@@ -53,47 +55,47 @@ class Checkpoint:
 
 def _write(path: Path, tree: Any) -> None:
     """Arrays become variables, and the rest a JSON attribute that says where they go."""
-    variables: dict[str, Any] = {}
 
     def encode(node: Any) -> Any:
         if isinstance(node, dict):
             return {"dict": {key: encode(value) for key, value in node.items()}}
-        if isinstance(node, np.ndarray):
-            # Arrays share their dimensions, each of which takes milliseconds to write.
-            name = f"array_{len(variables)}"
-            variables[name] = [f"axis_{i}_of_{n}" for i, n in enumerate(node.shape)], node
-            return {"array": name}
-        return node
+        if not isinstance(node, np.ndarray):
+            return node
+        # Arrays share their dimensions, each of which takes milliseconds to write.
+        dims = {f"axis_{axis}_of_{size}": size for axis, size in enumerate(node.shape)}
+        dataset.dimensions.update({k: n for k, n in dims.items() if k not in dataset.dimensions})
+        name, dtype = f"array_{len(dataset.variables)}", _STORED.get(node.dtype.kind, node.dtype)
+        dataset.create_variable(name, tuple(dims), dtype, node.astype(dtype))
+        return {"array": name, "dtype": node.dtype.str}
 
-    attrs = {"format_version": FORMAT_VERSION, "layout": json.dumps(encode(tree))}
     partial = path.with_name(f".{uuid4().hex}.partial")
-    content = xr.Dataset(variables, attrs=attrs).to_netcdf(engine="h5netcdf")
-    with off_turn(), partial.open("wb") as file:
-        file.write(content)
+    with partial.open("w+b") as file:
+        # Not through xarray, which asks any running Dask cluster for a lock.
+        with h5netcdf.File(file, "w") as dataset:
+            dataset.attrs.update(format_version=FORMAT_VERSION, layout=json.dumps(encode(tree)))
         file.flush()
-        os.fsync(file.fileno())
+        with off_turn():
+            os.fsync(file.fileno())
     partial.replace(path)
 
 
 def _read(path: Path) -> Any:
-    try:
-        dataset = xr.load_dataset(path, engine="h5netcdf")
-        version, layout = dataset.attrs["format_version"], json.loads(dataset.attrs["layout"])
-    except (OSError, KeyError, ValueError) as error:
-        raise DataError(
-            f"The checkpoint file '{path}' is damaged. Delete it, and its part will run again."
-        ) from error
-    if version != FORMAT_VERSION:
-        raise DataError(
-            f"The checkpoint file '{path}' has format version {version}, and this release "
-            f"reads version {FORMAT_VERSION}. Upgrade numpyro_mgp, or pass a new folder."
-        )
-
     def decode(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         if "array" in node:
-            return dataset[node["array"]].values
+            return np.asarray(dataset[node["array"]][...]).astype(node["dtype"])
         return {key: decode(value) for key, value in node["dict"].items()}
 
-    return decode(layout)
+    try:
+        with h5netcdf.File(path, "r") as dataset:
+            if (version := dataset.attrs["format_version"]) == FORMAT_VERSION:
+                return decode(json.loads(dataset.attrs["layout"]))
+    except (OSError, KeyError, ValueError) as error:
+        raise DataError(
+            f"The checkpoint file '{path}' is damaged. Delete it, and its part will run again."
+        ) from error
+    raise DataError(
+        f"The checkpoint file '{path}' has format version {version}, and this release "
+        f"reads version {FORMAT_VERSION}. Upgrade numpyro_mgp, or pass a new folder."
+    )

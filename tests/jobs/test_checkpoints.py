@@ -15,6 +15,9 @@ import pandas as pd
 import pytest
 import xarray as xr
 from helpers import KEY, assert_same_fit, regression, regression_data
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from numpyro.infer import NUTS
 
 import numpyro_mgp as mgp
@@ -63,6 +66,19 @@ def test_a_killed_run_resumes_to_the_same_fit(tmp_path, monkeypatch):
 
     monkeypatch.setattr(chain, "call_compiled", None)  # nothing is left to sample
     assert_same_fit(method.run(KEY, X.tolist(), y=pd.Series(Y)), whole)
+
+
+@given(
+    arrays(
+        st.sampled_from([bool, np.int32, np.float32, float]), array_shapes(min_dims=0, min_side=0)
+    )
+)
+def test_a_file_returns_what_was_written(tmp_path_factory, array):
+    store = checkpoint.Checkpoint(tmp_path_factory.mktemp("files"), {})
+    tree = {"a/b": {"array": array, "none": None}, "text": np.array(["x", "yz"]), "number": 0.1}
+    store.write("tree", "all", tree)
+    np.testing.assert_equal(store.read("tree"), [tree])
+    assert store.read("tree")[0]["a/b"]["array"].dtype == array.dtype
 
 
 def test_a_checkpoint_serves_more_bags_or_fewer(tmp_path):

@@ -73,7 +73,7 @@ def watched(folder):
 def client():
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
     with LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster:  # noqa: SIM117
-        with Client(cluster, set_as_default=False) as client:
+        with Client(cluster) as client:
             yield client
 
 
@@ -92,10 +92,11 @@ def test_every_item_runs_once_and_comes_back_in_order(count, batch_size, chunk_s
 @pytest.mark.parametrize(
     "method", [NUTS(MODEL), mgp.MGP(Parametric(MODEL), mgp.functionals.mean())], ids=type
 )
-def test_draws_do_not_depend_on_the_executor_or_the_chunks(client, method):
+def test_draws_do_not_depend_on_the_executor_or_the_chunks(client, method, tmp_path):
     here = mgp.bag(method, 24).run(KEY, X, y=Y)
     assert_same_fit(here, mgp.bag(method, 24, chunk_size=1).run(KEY, X, y=Y))
-    assert_same_fit(here, mgp.bag(method, 24, executor=client, chunk_size=5).run(KEY, X, y=Y))
+    remote = mgp.bag(method, 24, executor=client, chunk_size=5, checkpoint=tmp_path)
+    assert_same_fit(here, remote.run(KEY, X, y=Y))
     with ThreadPoolExecutor(3) as pool:
         assert_same_fit(here, mgp.bag(method, 24, executor=pool).run(KEY, X, y=Y))
 
