@@ -39,6 +39,7 @@ class ModeFinder:
     units: Units
     prior: Program
     outcomes: dict[str, Outcome]
+    is_rough: bool = True  # until it is centred, a point within rounding of a mode will do
 
     @property
     def batch_size(self) -> int:
@@ -46,7 +47,7 @@ class ModeFinder:
         return min(chunk_size(4 * widest), 50)
 
     def centred_at(self, position: np.ndarray) -> "ModeFinder":
-        return replace(self, densities=self.densities.centred_at(position))
+        return replace(self, densities=self.densities.centred_at(position), is_rough=False)
 
     def find(
         self,
@@ -75,7 +76,7 @@ class ModeFinder:
             # At a kink, as in a Laplace likelihood, the gradient never vanishes.
             stalled, before = modes.log_density <= before + _TOLERANCE, modes.log_density
             limit = np.where(stalled, states.position.shape[1], _TOLERANCE)
-            settled = modes.decrement < limit + 2 * _rounding(modes.log_density)
+            settled = modes.decrement < limit + self.is_rough * 2 * _rounding(modes.log_density)
             settled &= finite & (modes.least_eigenvalue > 0.01)
             for i in np.flatnonzero(active).tolist():
                 mode = jax.tree.map(itemgetter(i), modes)
@@ -107,15 +108,8 @@ def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
 
     def one(item: Any) -> Mode:
         active, (site_weights, weights), state, key = item
-        args = (
-            replace(density, weights=site_weights),
-            prior,
-            outcomes,
-            weights,
-            state,
-            key,
-            rounds,
-        )
+        own = replace(density, weights=site_weights)
+        args = own, prior, outcomes, weights, state, key, rounds
         skipped = Mode(state, 0.0, 0.0, 0.0, False)
         return lax.cond(active, lambda: _improve(*args), lambda: skipped)
 
@@ -185,9 +179,8 @@ def _information(
         else:
             rows = start + jnp.arange(size)
             own, rows = jnp.where(rows < length, weights[rows], 0), site.rows.offset + rows
-            values, mask, jacobian = jax.vmap(
-                partial(site.linearise, position, root), 0, (0, 0, 2)
-            )(rows)
+            by_row = jax.vmap(partial(site.linearise, position, root), out_axes=(0, 0, 2))
+            values, mask, jacobian = by_row(rows)
         keys = jax.random.split(jax.random.fold_in(rng_key, start), mask.shape)
         each = jax.vmap(jax.vmap(lambda key, values: site.information(key, values, rounds)[1]))
         information, own = jnp.moveaxis(each(keys, values), (2, 3), (0, 1)), own[:, None] * mask

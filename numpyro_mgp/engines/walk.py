@@ -28,9 +28,8 @@ class Walk:
         if 0 < 2 * rank < size:
             steps, width = FactoredSteps(sampler.outcomes, rank), 4 * rank * size
         paths = Paths(job, sampler.horizon, width, max_bags=sampler.finder.batch_size)
-        return cls(
-            paths, steps, jax.device_put(np.arange(sampler.structure.rows.count, dtype=np.int32))
-        )
+        index = np.arange(sampler.structure.rows.count, dtype=np.int32)
+        return cls(paths, steps, jax.device_put(index))
 
     def advance(self, states: State, inputs: Inputs) -> Any:
         """For `Paths.run`."""
