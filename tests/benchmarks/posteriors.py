@@ -25,11 +25,10 @@ BY_HAND = ("logistic", "Poisson", "linear", "non-linear")
 FEWER_BAGS = {
     ("BayesBag", "hierarchical 1000x8"): 40,
     ("BayesBag", "network 200x5"): 40,
+    ("BayesBag", "linear 1000000x20"): 20,
     ("bMGP", "linear 5000x1000"): 20,
 }
-SKIPPED = {(method, "linear 1000000x20") for method in ("Bayes", "BayesBag")} | {
-    ("BayesBag", "linear 5000x1000")
-}
+SKIPPED = {("BayesBag", "linear 5000x1000")}
 SLOW = ("linear", "Poisson 100000", "logistic 10000", "hierarchical", "network")
 
 
@@ -58,6 +57,8 @@ def case(method, name):
         "MGP": (experts.martingale, None, 5 if name == "linear 5000x1000" else 100),
         "bMGP": (experts.martingale, bags, 5),
     }[method]
+    if name == "linear 1000000x20" and "MGP" not in method:  # its baseline needs over 23 GB
+        return Case(label, job(name, make), repeats=0)
     kind = "JAX by hand" if "MGP" in method else "BlackJAX"
     once = is_slow and not (name.startswith("logistic") or method == "MGP")
     return Case(label, job(name, make), baseline(name, *expert), kind, 0 if once else 3)
