@@ -4,8 +4,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_mgp.draws import Draws
-from numpyro_mgp.output.inference_data import to_inference_data
+from numpyro_mgp.fits.inference_data import to_inference_data
+from numpyro_mgp.jobs.draws import Draws
 
 
 def location(y):

@@ -1,1 +1,1 @@
-"""Studies of how well a method's intervals hold."""
+"""How well a method's intervals hold."""

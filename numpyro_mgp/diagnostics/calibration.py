@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from numpyro_mgp.diagnostics.spread import Spread, bagged_posterior, scalar_table
-from numpyro_mgp.output.fits import VarNames, check_prob
-from numpyro_mgp.output.inference_data import group_of
+from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.scalars import VarNames, check_prob
+from numpyro_mgp.fits.spread import Spread, bagged_posterior, scalar_table
 
 _RESAMPLES = 1000
 _TOLERATED = 1.4  # times the stated share of misses: 93% coverage at a level of 95%

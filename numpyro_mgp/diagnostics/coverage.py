@@ -12,13 +12,13 @@ import jax
 import numpy as np
 import pandas as pd
 
+from numpyro_mgp.compute.seeds import Seed, as_key, key_data
 from numpyro_mgp.errors import DataError, check_count, collected_warnings, warn
+from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.scalars import check_prob, entries
 from numpyro_mgp.jobs import Placement
 from numpyro_mgp.jobs.identity import digest
 from numpyro_mgp.jobs.remote import model_lock
-from numpyro_mgp.output.fits import check_prob, entries
-from numpyro_mgp.output.inference_data import group_of
-from numpyro_mgp.seeds import Seed, as_key, key_data
 
 _MEASURES = ["coverage", "length", "bias"]
 

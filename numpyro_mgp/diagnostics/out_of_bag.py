@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from numpyro_mgp.errors import DataError, warn
-from numpyro_mgp.output.inference_data import group_of
+from numpyro_mgp.fits.inference_data import group_of
 
 _MIN_ESS = 5
 

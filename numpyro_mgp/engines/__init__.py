@@ -2,7 +2,7 @@
 
 from numpyro_mgp.engines.bayesian_bootstrap import BayesianBootstrap
 from numpyro_mgp.engines.gaussian_mean import GaussianMean
-from numpyro_mgp.engines.parametric import Parametric
+from numpyro_mgp.engines.parametric.score_engine import Parametric
 from numpyro_mgp.engines.posterior_predictive import PosteriorPredictive
 from numpyro_mgp.engines.priors import Ridge, SpikeSlab
 from numpyro_mgp.engines.protocol import Engine, Future, Plan

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_mgp import tables
+from numpyro_mgp.data import tables
 from numpyro_mgp.engines.protocol import Engine, Future, Plan
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import polygamma
 
-from numpyro_mgp import tables
+from numpyro_mgp.data import tables
 from numpyro_mgp.engines.protocol import Engine, Future, Plan, spaced_normals
 from numpyro_mgp.errors import DataError, check_positive
 
 
-class State(NamedTuple):
+class MeanState(NamedTuple):
     mean: jax.Array
     scale: jax.Array
     num_seen: jax.Array
@@ -45,31 +45,31 @@ class GaussianMean(Engine):
             raise DataError("`y` is constant, so it has no variance to predict with. Check it.")
         return Plan(self)
 
-    def init(self, rng_key: Any, data: Any, weights: Any) -> State:
+    def init(self, rng_key: Any, data: Any, weights: Any) -> MeanState:
         count = weights.sum()
         mean = weights @ data["y"] / count
         variance = weights @ (data["y"] - mean) ** 2 / (count - 1)
-        return State(mean, np.sqrt(self.kappa * variance), count)
+        return MeanState(mean, np.sqrt(self.kappa * variance), count)
 
-    def expected(self, state: State, row: Any) -> jax.Array:
+    def expected(self, state: MeanState, row: Any) -> jax.Array:
         return state.mean
 
-    def draw(self, rng_key: jax.Array, state: State, row: Any) -> jax.Array:
+    def draw(self, rng_key: jax.Array, state: MeanState, row: Any) -> jax.Array:
         return state.mean + state.scale * jax.random.normal(rng_key)
 
-    def replicate(self, rng_key: jax.Array, state: State, data: Any) -> jax.Array:
+    def replicate(self, rng_key: jax.Array, state: MeanState, data: Any) -> jax.Array:
         return state.mean + state.scale * spaced_normals(rng_key, len(data["y"]))
 
-    def update(self, state: State, row: Any, outcome: jax.Array) -> State:
+    def update(self, state: MeanState, row: Any, outcome: jax.Array) -> MeanState:
         count = state.num_seen + 1
-        return State(state.mean + (outcome - state.mean) / count, state.scale, count)
+        return MeanState(state.mean + (outcome - state.mean) / count, state.scale, count)
 
-    def tail(self, rng_key: jax.Array, state: State, future: Future) -> State:
+    def tail(self, rng_key: jax.Array, state: MeanState, future: Future) -> MeanState:
         """The steps are independent and Normal, with variances that go as 1/i²."""
         count = state.num_seen + future.num_steps
         beyond = 0 if np.isinf(future.num_steps) else polygamma(1, count + 1)
         spread = state.scale * jnp.sqrt(polygamma(1, state.num_seen + 1) - beyond)
-        return State(state.mean + spread * jax.random.normal(rng_key), state.scale, count)
+        return MeanState(state.mean + spread * jax.random.normal(rng_key), state.scale, count)
 
-    def estimate(self, state: State) -> dict[str, jax.Array]:
+    def estimate(self, state: MeanState) -> dict[str, jax.Array]:
         return {"mean": state.mean}

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax import lax
 
-from numpyro_mgp.batching import chunk_size, chunks, padded, stack
+from numpyro_mgp.compute.batching import chunk_size, chunks, padded, stack
+from numpyro_mgp.compute.runtime import parallel_map
+from numpyro_mgp.compute.seeds import Seed, as_key, key_data
 from numpyro_mgp.engines.protocol import Future
 from numpyro_mgp.errors import check_memory
 from numpyro_mgp.jobs import Job
-from numpyro_mgp.runtime import parallel_map
-from numpyro_mgp.seeds import Seed, as_key, key_data
-from numpyro_mgp.urn import draw_rows, draw_shares
+from numpyro_mgp.resampling.urn import draw_rows, draw_shares
 
 _NUM_RECORDED = 41
 _MIN_TASKS = 8

@@ -6,11 +6,11 @@ from typing import Any
 from numpyro.infer import NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
-from numpyro_mgp.draws import Request
+from numpyro_mgp.data.call import Call
 from numpyro_mgp.errors import DataError, ModelError, check_count
+from numpyro_mgp.jobs.draws import Request
 from numpyro_mgp.mcmc.kernel import Settings
-from numpyro_mgp.mcmc.sampler import NutsSampler
-from numpyro_mgp.model.inputs import Call
+from numpyro_mgp.mcmc.nuts import NutsSampler
 from numpyro_mgp.model.start import read_model
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_mgp.population import NUM_REPLICATES
+from numpyro_mgp.functionals.population import NUM_REPLICATES
 
 _NUM_LEVELS = 64
 

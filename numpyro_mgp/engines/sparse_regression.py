@@ -11,20 +11,19 @@ import numpyro.distributions as dist
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from numpyro_mgp import tables
+from numpyro_mgp.compute.seeds import as_key
+from numpyro_mgp.data import tables
+from numpyro_mgp.engines.parametric.score_steps import ScoreState, rank_one
 from numpyro_mgp.engines.priors import Ridge, SpikeSlab
 from numpyro_mgp.engines.protocol import Engine, Future, Plan, spaced_normals
-from numpyro_mgp.engines.score_steps import State as Position
-from numpyro_mgp.engines.score_steps import rank_one
 from numpyro_mgp.errors import DataError, check_positive
 from numpyro_mgp.model import families
-from numpyro_mgp.seeds import as_key
 
 _MAX_ITERATIONS = 2000
 _TOLERANCE = 1e-8  # for the squared length of an EM step, in conditional posterior SDs
 
 
-class State(NamedTuple):
+class SparseState(NamedTuple):
     beta: jax.Array
     root: jax.Array  # root @ root.T is the covariance Σ
     key: jax.Array  # for the future covariates that a start's paths share
@@ -79,7 +78,7 @@ class SparseRegression(Engine):
         dense = data["X"] if isinstance(self.prior, Ridge) else None
         return Plan(self, dense, {"beta": ["coefficient"], "X": ["row", "coefficient"]}, coords)
 
-    def init(self, rng_key: jax.Array, data: Any, weights: jax.Array) -> State:
+    def init(self, rng_key: jax.Array, data: Any, weights: jax.Array) -> SparseState:
         scale = jnp.sqrt(weights) / self.noise_scale
         X, y = data["X"] * scale[:, None], data["y"] * scale
         gram = X.T @ X
@@ -94,7 +93,7 @@ class SparseRegression(Engine):
         lower = lax.cond(jnp.isfinite(lower).all(), lambda: lower, lambda: factor(safe))
         root = solve_triangular(lower, jnp.eye(len(beta)), lower=True).T
         converged = iterations[-1] < _MAX_ITERATIONS
-        return State(beta, root, jax.random.key_data(rng_key), iterations.sum(), converged)
+        return SparseState(beta, root, jax.random.key_data(rng_key), iterations.sum(), converged)
 
     def _mode(self, X: jax.Array, y: jax.Array, weights: jax.Array, gram: jax.Array) -> Any:
         """EM down the prior's ladder. Rows come scaled by the roots of their weights."""
@@ -132,22 +131,22 @@ class SparseRegression(Engine):
     def _information(self) -> float:
         return 1.0 if self.df is None else (self.df + 1) / (self.df + 3)
 
-    def expected(self, state: State, row: Any) -> jax.Array:
+    def expected(self, state: SparseState, row: Any) -> jax.Array:
         return row["X"] @ state.beta + (np.nan if self.df is not None and self.df <= 1 else 0)
 
-    def draw(self, rng_key: jax.Array, state: State, row: Any) -> jax.Array:
+    def draw(self, rng_key: jax.Array, state: SparseState, row: Any) -> jax.Array:
         if self.df is None:
             noise = jax.random.normal(rng_key)
         else:
             noise = families.sample(dist.StudentT(self.df), rng_key)
         return row["X"] @ state.beta + self.noise_scale * noise
 
-    def replicate(self, rng_key: jax.Array, state: State, data: Any) -> jax.Array:
+    def replicate(self, rng_key: jax.Array, state: SparseState, data: Any) -> jax.Array:
         if self.df is not None:
             return super().replicate(rng_key, state, data)
         return data["X"] @ state.beta + self.noise_scale * spaced_normals(rng_key, len(data["y"]))
 
-    def update(self, state: State, row: Any, outcome: jax.Array) -> State:
+    def update(self, state: SparseState, row: Any, outcome: jax.Array) -> SparseState:
         x, error = row["X"], (outcome - row["X"] @ state.beta) / self.noise_scale
         if self.future_scale is not None:
             key, own = jax.random.split(as_key(state.key))
@@ -156,10 +155,10 @@ class SparseRegression(Engine):
         score = error if self.df is None else (self.df + 1) * error / (self.df + error**2)
         root = self._information**0.5
         piece = x * root / self.noise_scale, score / root
-        beta, root = rank_one(Position(state.beta, state.root), piece)[0]
+        beta, root = rank_one(ScoreState(state.beta, state.root), piece)[0]
         return state._replace(beta=beta, root=root)
 
-    def tail(self, rng_key: jax.Array, state: State, future: Future) -> State:
+    def tail(self, rng_key: jax.Array, state: SparseState, future: Future) -> SparseState:
         """A Gaussian step whose covariance is the fall in Σ."""
         noise = jax.random.normal(rng_key, state.beta.shape)
         if np.isfinite(future.num_steps):
@@ -170,7 +169,7 @@ class SparseRegression(Engine):
             noise = noise @ solve_triangular(turn, G, lower=True)
         return state._replace(beta=state.beta + state.root @ noise)
 
-    def _future_rows(self, state: State, future: Future) -> jax.Array:
+    def _future_rows(self, state: SparseState, future: Future) -> jax.Array:
         """At most p rows with the Gram matrix of all the future ones."""
         steps, p = int(future.num_steps), len(state.beta)
         if self.future_scale is None:
@@ -184,10 +183,10 @@ class SparseRegression(Engine):
         )
         return self.future_scale * rows
 
-    def estimate(self, state: State) -> dict[str, jax.Array]:
+    def estimate(self, state: SparseState) -> dict[str, jax.Array]:
         return {"beta": state.beta}
 
-    def sample_stats(self, state: State) -> dict[str, jax.Array]:
+    def sample_stats(self, state: SparseState) -> dict[str, jax.Array]:
         covariance = state.root @ state.root.T
         precision = self.prior.precision(state.beta, jnp.asarray(self.prior.ladder[-1]))
         variances = jnp.diag(covariance)

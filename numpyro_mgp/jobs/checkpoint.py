@@ -12,9 +12,9 @@ import h5netcdf
 import h5py
 import numpy as np
 
+from numpyro_mgp.compute.runtime import off_turn
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.jobs.identity import check_same, digest
-from numpyro_mgp.runtime import off_turn
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.nc"

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from numpyro_mgp.compute.seeds import is_key
+from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.tracing.graph import Graph, from_jaxpr
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.seeds import is_key
-from numpyro_mgp.tracing import Program
-from numpyro_mgp.tracing.graph import Graph, from_jaxpr
 
 
 def digest(value: Any) -> str:

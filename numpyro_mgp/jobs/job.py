@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_mgp.bags import Bags
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.jobs.tasks import Stage, Tasks
-from numpyro_mgp.seeds import Seed
+from numpyro_mgp.resampling.bags import Bags
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from uuid import uuid4
 import cloudpickle
 import jax
 
+from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.errors import DataError, ModelError, collected_warnings
-from numpyro_mgp.runtime import float_dtype
 
 _MAX_SENDS = 5
 

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_mgp.batching import concatenate
+from numpyro_mgp.compute.batching import concatenate
+from numpyro_mgp.compute.runtime import current_device, on_accelerator, parallel_map, progress
 from numpyro_mgp.errors import DataError, check_count, collected_warnings, warn
 from numpyro_mgp.jobs.checkpoint import Checkpoint
 from numpyro_mgp.jobs.remote import Remote, check_executor
-from numpyro_mgp.runtime import current_device, on_accelerator, parallel_map, progress
 
 # Takes a subject and a context, and gives a function from a list of items to arrays by item.
 Stage = Callable[[Any, Any], Callable[[list[int]], Any]]

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_mgp.bags import Bags
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.jobs import Job
-from numpyro_mgp.mcmc.chain import Chain, Trace, run_together
-from numpyro_mgp.mcmc.diagnostics import autocorrelation_time, features, r_hat
+from numpyro_mgp.mcmc.chain import Chain, ChainDraws, run_together
+from numpyro_mgp.mcmc.convergence import autocorrelation_time, features, r_hat
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.mcmc.pilot import Pilot
-from numpyro_mgp.model.density import Densities
-from numpyro_mgp.seeds import Seed
+from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.structure.density import Densities
 
 MIN_BURN_IN = 15
 _MIN_ACCEPTANCE = 0.5
@@ -98,11 +98,13 @@ class BagChains:
         draws = np.stack([features(c.run(rng, length)[1], watched) for c in (chain, fresh)])
         return {"time": autocorrelation_time(draws), "r_hat": float(r_hat(draws).max())}
 
-    def _run(self, rngs: list[Any], counts: list[np.ndarray]) -> list[tuple[Chain, Trace, bool]]:
+    def _run(
+        self, rngs: list[Any], counts: list[np.ndarray]
+    ) -> list[tuple[Chain, ChainDraws, bool]]:
         schedule, chains = self.schedule, list(map(self._chain, rngs, counts))
         draw: dict[str, Any] = {"num_draws": self.num_draws + 1, "thinning": schedule.thinning}
         sizes = np.array([len(chain.position) for chain in chains])
-        tried: dict[int, tuple[Chain, Trace]] = {}
+        tried: dict[int, tuple[Chain, ChainDraws]] = {}
         for size in np.unique(sizes) if schedule.shared else ():
             alike = np.flatnonzero(sizes == size).tolist()
             own: Any = ([x[i] for i in alike] for x in (chains, rngs))
@@ -138,7 +140,7 @@ class BagChains:
         copies = self.densities.copies(counts)
         return (np.cumsum(copies) - copies)[self.densities.owners < 0]
 
-    def _failed(self, chain: Chain, trace: Trace) -> bool:
+    def _failed(self, chain: Chain, trace: ChainDraws) -> bool:
         ratio, stats = chain.step_size / self.template.step_size, trace.stats
         return bool(
             not 1 / _STEP_RATIO < ratio < _STEP_RATIO

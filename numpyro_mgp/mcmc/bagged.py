@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_mgp import runtime
-from numpyro_mgp.batching import chunk_size, stack
+from numpyro_mgp.compute import runtime
+from numpyro_mgp.compute.batching import chunk_size, stack
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.jobs import Job, by_draw
 from numpyro_mgp.mcmc.bag_chains import MIN_BURN_IN, BagChains, Schedule, tuning_from
-from numpyro_mgp.mcmc.diagnostics import autocorrelation_time, drift
+from numpyro_mgp.mcmc.convergence import autocorrelation_time, drift
 from numpyro_mgp.mcmc.pilot import Pilot
-from numpyro_mgp.seeds import Seed
 
 _MAX_BURN_IN = 400
 _AUDIT_R_HAT = 1.2  # two short chains that agree reach 1.1 by chance

@@ -5,12 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_mgp.batching import padded, stack
-from numpyro_mgp.mcmc.kernel import BUFFER, STATS, Plan, Settings, batched_transitions, transitions
+from numpyro_mgp.compute.batching import padded, stack
+from numpyro_mgp.compute.runtime import call_compiled, float_dtype
+from numpyro_mgp.compute.seeds import key_data
+from numpyro_mgp.mcmc.kernel import (
+    BUFFER,
+    STATS,
+    Segment,
+    Settings,
+    batched_transitions,
+    transitions,
+)
 from numpyro_mgp.mcmc.metric import Metric, estimate_metric
-from numpyro_mgp.model.density import offset
-from numpyro_mgp.runtime import call_compiled, float_dtype
-from numpyro_mgp.seeds import key_data
+from numpyro_mgp.structure.density import offset
 
 # Shares of the warm-up, each followed by a new metric. The rest tunes the step size.
 _WINDOWS = (0.025, 0.025, 0.04, 0.06, 0.09, 0.15, 0.21, 0.3)
@@ -18,7 +25,7 @@ _EARLY_WINDOWS = 3
 _MAX_EXTRA_WINDOWS = 20
 
 
-class Trace(NamedTuple):
+class ChainDraws(NamedTuple):
     positions: np.ndarray
     gradients: np.ndarray
     stats: dict[str, np.ndarray]
@@ -35,10 +42,10 @@ class Chain:
 
     def run(
         self, rng: np.random.Generator, num_draws: int, **options: Any
-    ) -> tuple["Chain", Trace]:
+    ) -> tuple["Chain", ChainDraws]:
         return run_together([self], [rng], num_draws, **options)[0]
 
-    def adapted_to(self, trace: Trace) -> "Chain":
+    def adapted_to(self, trace: ChainDraws) -> "Chain":
         if not self.settings.adapt_mass_matrix:
             return self
         return replace(self, metric=estimate_metric(trace.positions, trace.gradients, self.metric))
@@ -68,7 +75,7 @@ def run_together(
     tune: bool = False,
     early: bool = False,
     width: int = 1,
-) -> list[tuple[Chain, Trace]]:
+) -> list[tuple[Chain, ChainDraws]]:
     """Draw after a burn-in that tunes the step size. ``tune`` goes on tuning it.
 
     Up to ``width`` chains, with positions of one size, advance in one compiled call.
@@ -81,7 +88,9 @@ def run_together(
         count, skip = min(BUFFER, num_draws - done), 0 if done else burn_in
         adapt = (skip + tune * count * thinning) * settings.adapt_step_size
         plans = [
-            np.array(Plan(adapt, skip, count, thinning, early, c.target_accept_prob, step), dtype)
+            np.array(
+                Segment(adapt, skip, count, thinning, early, c.target_accept_prob, step), dtype
+            )
             for c, step in zip(chains, step_sizes, strict=True)
         ]
         inputs = list(zip(metrics, zs, map(key_data, rngs), plans, strict=True))
@@ -102,17 +111,19 @@ def _advance(chains: list[Chain], inputs: list[Any], width: int) -> list[np.ndar
     return [x[: len(chains)] for x in results]
 
 
-def _finish(chain: Chain, metric: Metric, rows: np.ndarray, step: float) -> tuple[Chain, Trace]:
+def _finish(
+    chain: Chain, metric: Metric, rows: np.ndarray, step: float
+) -> tuple[Chain, ChainDraws]:
     size = len(chain.position)
     zs, gradients, stats = np.split(rows, [size, 2 * size], 1)
     named, shift = dict(zip(STATS, stats.T, strict=True)), offset(chain.density)
     named["lp"], named["energy"] = named["lp"] + shift, named["energy"] - shift
     named["step_size"] = np.full(len(rows), step)
-    trace = Trace(metric.position(zs), metric.gradient(gradients), named)
+    trace = ChainDraws(metric.position(zs), metric.gradient(gradients), named)
     return replace(chain, position=trace.positions[-1], step_size=step), trace
 
 
-def _is_unsettled(trace: Trace) -> bool:
+def _is_unsettled(trace: ChainDraws) -> bool:
     """Whether the log density rose by more than a stationary chain's would."""
     lp, size = trace.stats["lp"], trace.positions.shape[1]
     third = len(lp) // 3

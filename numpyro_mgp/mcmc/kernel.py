@@ -16,10 +16,10 @@ from numpyro.infer import HMC, NUTS, init_to_uniform
 from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
 
+from numpyro_mgp.compute.runtime import jit
+from numpyro_mgp.compute.seeds import as_key
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.mcmc.metric import Metric
-from numpyro_mgp.runtime import jit
-from numpyro_mgp.seeds import as_key
 
 BUFFER = 32  # draws that one call can return
 _EARLY_DEPTH = 6  # long trajectories are wasted until the metric is roughly right
@@ -67,7 +67,7 @@ class Settings:
         )
 
 
-class Plan(NamedTuple):
+class Segment(NamedTuple):
     """What one call does. The step size adapts during its first transitions."""
 
     num_adapt: int

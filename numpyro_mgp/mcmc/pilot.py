@@ -5,17 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from numpyro_mgp.batching import concatenate
+from numpyro_mgp.compute.batching import concatenate
+from numpyro_mgp.compute.runtime import parallel_map
+from numpyro_mgp.compute.seeds import Seed, as_key, key_data
 from numpyro_mgp.errors import ModelError, warn
-from numpyro_mgp.mcmc.chain import Chain, Trace
-from numpyro_mgp.mcmc.diagnostics import autocorrelation_time, features, r_hat
+from numpyro_mgp.fitting.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
+from numpyro_mgp.mcmc.chain import Chain, ChainDraws
+from numpyro_mgp.mcmc.convergence import autocorrelation_time, features, r_hat
 from numpyro_mgp.mcmc.kernel import Settings, given_metric
 from numpyro_mgp.mcmc.metric import Metric
-from numpyro_mgp.model.density import Densities
 from numpyro_mgp.model.start import check_precision, find_start
-from numpyro_mgp.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
-from numpyro_mgp.runtime import parallel_map
-from numpyro_mgp.seeds import Seed, as_key, key_data
+from numpyro_mgp.structure.density import Densities
 
 NUM_CHAINS = 4
 MAX_R_HAT = 1.05
@@ -29,7 +29,7 @@ _SEPARATE = 1.4  # an R-hat that slow mixing does not reach, and separate modes 
 class Pilot:
     densities: Densities
     chains: list[Chain]
-    traces: list[Trace]
+    traces: list[ChainDraws]
     thinning: int = 1
 
     @property
@@ -74,7 +74,7 @@ class Pilot:
         centres = np.array([trace.positions.mean(0) for trace in self.traces])
         return heaviest_mode(self.log_masses, centres)
 
-    def pooled(self) -> Trace:
+    def pooled(self) -> ChainDraws:
         return concatenate(self.traces)
 
 
@@ -125,7 +125,7 @@ class PilotRun:
         return pilot
 
     def _sample(self, attempt: int, pilot: Pilot, num_warmup: int) -> Pilot:
-        def one(index: int) -> tuple[Chain, Trace]:
+        def one(index: int) -> tuple[Chain, ChainDraws]:
             rng = self.seed[attempt, index].generator()
             chain = pilot.chains[index].warm_up(rng, num_warmup)
             return chain.run(rng, max(self.num_draws, _MIN_DRAWS), thinning=pilot.thinning)

@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from numpyro_mgp import large_sample
 from numpyro_mgp.errors import DataError, warn
 from numpyro_mgp.methods.bayes import Bayes
-from numpyro_mgp.units import Design
+from numpyro_mgp.resampling import small_sample
+from numpyro_mgp.resampling.units import Design
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +28,11 @@ class Adjusted(Bayes):
 
     def checked_sampler(self, args: Any, kwargs: Any) -> Any:
         sampler = self.bind(replace(self.request(), design=self.design), args, kwargs)
-        if cause := large_sample.too_small(sampler.sizes):
+        if cause := small_sample.too_small(sampler.sizes):
             raise DataError(f"{cause} Use `bag`, whose margin allows for that.")
         return sampler
 
 
 def check_prior(attrs: Any) -> None:
-    if cause := large_sample.too_informed(attrs):
+    if cause := small_sample.too_informed(attrs):
         warn(f"{cause} Widen that prior, or use `bag`.")

@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_mgp.bags import Bags
-from numpyro_mgp.draws import Draws
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import DataError, check_count, check_memory
+from numpyro_mgp.fits.inference_data import to_inference_data
 from numpyro_mgp.jobs import Job, Placement
+from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.jobs.identity import check_same, digest
 from numpyro_mgp.methods.adjusted import Adjusted
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
-from numpyro_mgp.model.rows import DataSites
-from numpyro_mgp.output.extension import Earlier
-from numpyro_mgp.output.inference_data import to_inference_data
-from numpyro_mgp.runtime import float_dtype
-from numpyro_mgp.seeds import Seed
-from numpyro_mgp.units import Design
+from numpyro_mgp.methods.extension import Earlier
+from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.units import DataSites, Design
 
 _WEIGHTS = ("auto", "multinomial", "dirichlet")
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
-from numpyro_mgp.draws import Draws, Request, Sampler
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import DataError, check_count
+from numpyro_mgp.fits.inference_data import to_inference_data
 from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs import Job, Tasks
-from numpyro_mgp.model.rows import DataSites
-from numpyro_mgp.output.inference_data import to_inference_data
-from numpyro_mgp.seeds import Seed
+from numpyro_mgp.jobs.draws import Draws, Request, Sampler
+from numpyro_mgp.resampling.units import DataSites
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

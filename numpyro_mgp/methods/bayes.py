@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from numpyro_mgp.draws import Request, Sampler
 from numpyro_mgp.engines import PosteriorPredictive
 from numpyro_mgp.functionals import Functional
+from numpyro_mgp.jobs.draws import Request, Sampler
 from numpyro_mgp.methods.base import Method
 
 

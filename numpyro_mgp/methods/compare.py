@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from numpyro_mgp.draws import Draws
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.engines import Parametric, PosteriorPredictive
 from numpyro_mgp.errors import ModelError
+from numpyro_mgp.fits.inference_data import to_inference_data
 from numpyro_mgp.functionals import Functional
+from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.methods.bag import Bagged, bag
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.mgp import MGP, AnyEngine
-from numpyro_mgp.output.inference_data import to_inference_data
-from numpyro_mgp.seeds import Seed
 
 _SHARED = ("num_samples", "log_likelihood", "data_sites", "global_sites", "progress_bar")
 

@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from numpyro_mgp.data.call import Call
 from numpyro_mgp.engines import Engine, PosteriorPredictive
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.methods.adjusted import Adjusted
 from numpyro_mgp.methods.bag import Bagged
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
-from numpyro_mgp.model.description import Description
-from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.start import read_model
-from numpyro_mgp.model.structure import find_structure
-from numpyro_mgp.units import Design
+from numpyro_mgp.resampling.units import Design
+from numpyro_mgp.structure.description import Description
+from numpyro_mgp.structure.owners import find_structure
 
 
 def describe(model: Any, /, *args: Any, **kwargs: Any) -> Description:

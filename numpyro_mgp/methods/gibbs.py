@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from numpyro_mgp.draws import Request
 from numpyro_mgp.errors import check_positive
+from numpyro_mgp.jobs.draws import Request
 from numpyro_mgp.methods.bayes import Bayes
 
 

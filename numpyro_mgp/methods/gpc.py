@@ -7,17 +7,17 @@ import numpy as np
 import xarray as xr
 from scipy.stats import norm
 
-from numpyro_mgp.diagnostics.spread import BAGS_PER_PARAMETER, Spread, scalar_table, whitening
-from numpyro_mgp.draws import Draws
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import DataError, ModelError, check_count, check_positive, warn
+from numpyro_mgp.fits.inference_data import group_of, to_inference_data
+from numpyro_mgp.fits.scalars import VarNames, check_prob
+from numpyro_mgp.fits.spread import BAGS_PER_PARAMETER, Spread, scalar_table, whitening
+from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.methods.adjusted import Adjusted, check_prior
 from numpyro_mgp.methods.bag import Bagged
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.gibbs import Gibbs
-from numpyro_mgp.model.structure import Structure
-from numpyro_mgp.output.fits import VarNames, check_prob
-from numpyro_mgp.output.inference_data import group_of, to_inference_data
-from numpyro_mgp.seeds import Seed
+from numpyro_mgp.structure.owners import Structure
 
 _FOLDS = 4
 _MIN_DRAWS, _DRAWS_PER_PARAMETER = 80, 12

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from numpyro_mgp.draws import Request, Sampler
 from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
-from numpyro_mgp.engines.sampler import EngineSampler
+from numpyro_mgp.engines.runner import EngineSampler
 from numpyro_mgp.errors import ModelError, check_count
 from numpyro_mgp.functionals import Functional
+from numpyro_mgp.jobs.draws import Request, Sampler
 from numpyro_mgp.methods.base import Method
 
 AnyEngine = Parametric | PosteriorPredictive | Engine

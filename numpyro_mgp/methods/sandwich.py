@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from numpyro_mgp import large_sample
-from numpyro_mgp.bags import Bags
-from numpyro_mgp.draws import Draws
+from numpyro_mgp.compute.runtime import parallel_map
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import ModelError, check_memory
+from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job, Tasks
+from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.methods.adjusted import Adjusted, check_prior
-from numpyro_mgp.model.influence import prior_pull, scores
-from numpyro_mgp.model.report import report
-from numpyro_mgp.model.structure import Structure
-from numpyro_mgp.runtime import parallel_map
-from numpyro_mgp.seeds import Seed
-from numpyro_mgp.units import Units
+from numpyro_mgp.resampling import small_sample
+from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.units import Units
+from numpyro_mgp.structure.influence import prior_pull, scores
+from numpyro_mgp.structure.owners import Structure
 
 _MIN_DRAWS, _DRAWS_PER_PARAMETER = 2000, 20
 _REMEDY = "Use `bag`, or `tighten` a bagged fit."
@@ -41,7 +41,7 @@ class Sandwich(Adjusted):
         count = max(self.num_samples, _MIN_DRAWS, _DRAWS_PER_PARAMETER * sizes["num_parameters"])
         job = Job(sampler, seed, None, count, Tasks(self.progress_bar))
         positions, stats, attrs = sampler.positions(job)
-        positions, prior = _adjust(structure, positions, large_sample.inflation(sizes))
+        positions, prior = _adjust(structure, positions, small_sample.inflation(sizes))
         check_prior(prior)
         kept = np.arange(self.num_samples) * count // self.num_samples
         # The energies belong to the draws as they were.

@@ -1,1 +1,1 @@
-"""The only code that reads NumPyro traces."""
+"""A NumPyro model, traced into functions of one parameter vector."""

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.model.traced import TracedModel
-from numpyro_mgp.runtime import float_dtype
-from numpyro_mgp.tracing import Program, run
 
 NOBODY, SEVERAL = -1, -2
 

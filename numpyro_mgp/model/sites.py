@@ -13,11 +13,11 @@ from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import Messenger
 
+from numpyro_mgp.data.call import Call
 from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.functionals.population import NUM_REPLICATES
 from numpyro_mgp.model import families
-from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.negative_binomial import streamlined
-from numpyro_mgp.population import NUM_REPLICATES
 
 Message = dict[str, Any]
 

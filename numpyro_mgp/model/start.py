@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.data.call import Call
 from numpyro_mgp.errors import DataError, ModelError
-from numpyro_mgp.model.inputs import Call
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.traced import TracedModel, trace_call
-from numpyro_mgp.runtime import float_dtype
-from numpyro_mgp.starvation import spectrum
+from numpyro_mgp.resampling.starvation import spectrum
 
 _RADII = (2.0, 0.5, 0.1, 1e-2, 1e-3, 1e-4)
 # For a support that depends on the parameters, which must first cover the data.

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_mgp import supports
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.data.call import Call, as_arrays
 from numpyro_mgp.errors import DataError, ModelError, check_memory
-from numpyro_mgp.model.inputs import Call, as_arrays
+from numpyro_mgp.model import supports
 from numpyro_mgp.model.sites import (
     Message,
     constrain,
@@ -23,8 +25,6 @@ from numpyro_mgp.model.sites import (
     standard_log_prob,
     trace_model,
 )
-from numpyro_mgp.runtime import float_dtype
-from numpyro_mgp.tracing import Program
 
 Result = TypeVar("Result")
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from numpyro_mgp.data.call import as_arrays
 from numpyro_mgp.errors import DataError, check_positive
-from numpyro_mgp.model.inputs import as_arrays
-from numpyro_mgp.output.fits import VarNames, check_prob
-from numpyro_mgp.output.inference_data import group_of
+from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.scalars import VarNames, check_prob
 
 
 def bands(

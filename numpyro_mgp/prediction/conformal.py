@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from numpyro_mgp.errors import DataError, check_count, warn
-from numpyro_mgp.output.fits import check_prob
+from numpyro_mgp.fits.scalars import check_prob
+from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
 from numpyro_mgp.prediction.grid import candidates, log_mean_weight
 from numpyro_mgp.prediction.predictive import Predictive
-from numpyro_mgp.prediction.rows import Rows, read_fit
 from numpyro_mgp.prediction.sets import Member, PredictionSets, Scale, find_ends, landmarks
 
 # Equal densities from separate programs differ by rounding, and ties must count as ties.
@@ -49,7 +49,9 @@ class Conformal:
 
     def _predictive(self, args: Any, kwargs: Any) -> Predictive:
         known = self.calibration
-        rows = Rows.read(self.model, read_fit(self.fit), args, kwargs, like=known and known.inputs)
+        rows = GivenRows.read(
+            self.model, read_fit(self.fit), args, kwargs, like=known and known.inputs
+        )
         return Predictive.create(rows, known.site if known else self.site)
 
     def _calibration(self, predictive: Predictive, scores: np.ndarray) -> Calibration:

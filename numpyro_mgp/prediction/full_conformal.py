@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_mgp.compute.runtime import float_dtype, parallel_map
+from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
-from numpyro_mgp.model.replay import NO_KEY
-from numpyro_mgp.output.inference_data import group_of
+from numpyro_mgp.fits.inference_data import group_of
 from numpyro_mgp.prediction.conformal import TIE, Conformal
+from numpyro_mgp.prediction.given_rows import read_fit
 from numpyro_mgp.prediction.predictive import Predictive
-from numpyro_mgp.prediction.rows import read_fit
+from numpyro_mgp.prediction.replay import NO_KEY
 from numpyro_mgp.prediction.sets import PredictionSets
-from numpyro_mgp.runtime import float_dtype, parallel_map
-from numpyro_mgp.tracing import Program, run
 
 _MIN_ESS = 20
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import optimize, special
 
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.model.tilt import ClassWeights, ExponentialTilt
+from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
 from numpyro_mgp.prediction.predictive import Predictive
-from numpyro_mgp.prediction.rows import Rows, read_fit
+from numpyro_mgp.prediction.tilt import ClassWeights, ExponentialTilt
 
 _NUM_DRAWS = 200
 _MIN_SIGNAL = 3.0  # standard errors, in the link between predictions and outcomes
@@ -32,7 +32,7 @@ class LabelShift:
     def calibrate(self, /, *args: Any, **kwargs: Any) -> Self:
         """A copy that holds these labelled source rows, which serve no other purpose."""
         predictive = Predictive.create(
-            Rows.read(self.model, read_fit(self.fit), args, kwargs), self.site
+            GivenRows.read(self.model, read_fit(self.fit), args, kwargs), self.site
         )
         y, mask = predictive.labels()
         source = _predictions(predictive)[mask], y[mask], predictive.rows.inputs
@@ -45,7 +45,7 @@ class LabelShift:
                 "There are no source rows yet. Call `estimate` on `calibrate`'s result."
             )
         predicted, y, inputs = self.source
-        rows = Rows.read(self.model, read_fit(self.fit), args, kwargs, like=inputs)
+        rows = GivenRows.read(self.model, read_fit(self.fit), args, kwargs, like=inputs)
         predictive = Predictive.create(rows, self.site)
         target = _predictions(predictive)[rows.observed[predictive.site].is_defined.ravel()].mean(0)
         solve = _class_weights if predictive.outcome.num_classes else _exponential_tilt

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
-from numpyro_mgp.draws import Draws, saved_name
+from numpyro_mgp.compute.seeds import KEY, Seed, as_key
+from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.errors import DataError, ModelError, warn
-from numpyro_mgp.model.local_latents import LocalLatents
+from numpyro_mgp.jobs.draws import Draws, saved_name
 from numpyro_mgp.model.sites import mean_of, read_site
+from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
+from numpyro_mgp.prediction.local_latents import LocalLatents
 from numpyro_mgp.prediction.predict import deterministic, for_each_draw, labelled, outcomes
-from numpyro_mgp.prediction.rows import Rows, read_fit
-from numpyro_mgp.seeds import KEY, Seed, as_key
-from numpyro_mgp.tracing import Program
 
 _MIN_SHARE = 0.2  # of the proposals, below which picking one by weight is biased
 _MIN_ESS = 100
@@ -48,7 +48,7 @@ class NewGroups:
         """
         seed = Seed.from_key(rng_key)
         names = [self.local] if isinstance(self.local, str) else self.local
-        rows = Rows.read(self.model, read_fit(self.fit), args, kwargs, names)
+        rows = GivenRows.read(self.model, read_fit(self.fit), args, kwargs, names)
         replay, latents = rows.replay, LocalLatents(rows.replay)
         if not replay.local:
             raise ModelError(

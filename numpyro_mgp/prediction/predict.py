@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_mgp.draws import Draws, saved_name
+from numpyro_mgp.compute.seeds import Seed, key_data
+from numpyro_mgp.compute.tracing import Program, map_in_batches
 from numpyro_mgp.errors import check_memory
-from numpyro_mgp.model.replay import Replay, Trace
+from numpyro_mgp.fits.inference_data import group_of, to_inference_data
+from numpyro_mgp.jobs.draws import Draws, saved_name
 from numpyro_mgp.model.sites import read_site, simulate
-from numpyro_mgp.output.inference_data import group_of, to_inference_data
-from numpyro_mgp.prediction.rows import Rows, read_fit
-from numpyro_mgp.seeds import Seed, key_data
-from numpyro_mgp.tracing import Program, map_in_batches
+from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
+from numpyro_mgp.prediction.replay import ModelTrace, Replay
 
 
 def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +26,7 @@ def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) ->
         ``observed_data``. For other rows, ``predictions``, with the deterministic sites too.
     """
     seed, saved = Seed.from_key(rng_key), read_fit(fit)
-    rows = Rows.read(model, saved, args, kwargs)
+    rows = GivenRows.read(model, saved, args, kwargs)
     replay = rows.replay
     observed = {k: x.value for k, x in rows.observed.items() if not np.isnan(x.value).all()}
     dims, coords = {}, {}
@@ -38,7 +38,7 @@ def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) ->
         dims = {name: list(map(str, x.dims)) for name, x in own.items()}
         coords = {str(dim): labels.values for dim, labels in data.coords.items()}
 
-    def values(trace: Trace, key: jax.Array) -> dict[str, Any]:
+    def values(trace: ModelTrace, key: jax.Array) -> dict[str, Any]:
         return outcomes(replay, trace, key) | ({} if observed else deterministic(trace))
 
     drawn = for_each_draw(replay, replay.program(values), seed)
@@ -46,7 +46,7 @@ def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) ->
     return labelled(fit, rows, group, drawn, Draws({}, observed_data=observed), coords, dims)
 
 
-def outcomes(replay: Replay, trace: Trace, key: jax.Array) -> dict[str, Any]:
+def outcomes(replay: Replay, trace: ModelTrace, key: jax.Array) -> dict[str, Any]:
     keys = jax.random.split(key, len(replay.outcomes))
     return {
         # An outcome that was not given has been drawn, and later sites may depend on it.
@@ -55,7 +55,7 @@ def outcomes(replay: Replay, trace: Trace, key: jax.Array) -> dict[str, Any]:
     }
 
 
-def deterministic(trace: Trace) -> dict[str, Any]:
+def deterministic(trace: ModelTrace) -> dict[str, Any]:
     values = {k: msg["value"] for k, msg in trace.items() if msg["type"] == "deterministic"}
     return {name: x for name, x in values.items() if isinstance(x, jax.Array)}
 
@@ -71,7 +71,7 @@ def for_each_draw(replay: Replay, program: Program, seed: Seed, index: Any = Non
 
 def labelled(
     fit: Any,
-    rows: Rows,
+    rows: GivenRows,
     group: str,
     drawn: Mapping[str, np.ndarray],
     rest: Draws,

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numpyro_mgp.batching import chunks
+from numpyro_mgp.compute.batching import chunks
+from numpyro_mgp.compute.runtime import float_dtype, parallel_map
+from numpyro_mgp.compute.seeds import Seed
+from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.data.fingerprint import is_numeric
 from numpyro_mgp.errors import DataError, ModelError
-from numpyro_mgp.model.fingerprint import is_numeric
-from numpyro_mgp.model.replay import NO_KEY, Outcome, Replay, Trace, log_density
 from numpyro_mgp.model.sites import mean_of, read_site, simulate
+from numpyro_mgp.prediction.given_rows import GivenRows
 from numpyro_mgp.prediction.predict import for_each_draw
-from numpyro_mgp.prediction.rows import Rows
-from numpyro_mgp.runtime import float_dtype, parallel_map
-from numpyro_mgp.seeds import Seed
-from numpyro_mgp.tracing import Program, run
+from numpyro_mgp.prediction.replay import NO_KEY, ModelTrace, OutcomeInfo, Replay, log_density
 
 _PER_DRAW = 2  # simulated outcomes, which share the cost of running the model
 _BLOCK = 2**19  # the terms that one step of a sum over draws holds
@@ -26,11 +26,11 @@ _BLOCK = 2**19  # the terms that one step of a sum over draws holds
 
 @dataclass(frozen=True)
 class Predictive:
-    rows: Rows
+    rows: GivenRows
     site: str
 
     @classmethod
-    def create(cls, rows: Rows, site: str | None) -> "Predictive":
+    def create(cls, rows: GivenRows, site: str | None) -> "Predictive":
         replay = rows.replay
         sizes = {name: np.prod(x.shape + x.event_shape) for name, x in replay.outcomes.items()}
         # A smaller observed site beside the outcome states a prior.
@@ -61,7 +61,7 @@ class Predictive:
         return self.rows.replay
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> OutcomeInfo:
         return self.replay.outcomes[self.site]
 
     @property
@@ -72,7 +72,7 @@ class Predictive:
     def program(self) -> Program:
         """A draw, a key and a value for each row -> their log densities."""
 
-        def terms(trace: Trace, _: Any, y: jax.Array) -> jax.Array:
+        def terms(trace: ModelTrace, _: Any, y: jax.Array) -> jax.Array:
             found = log_density(read_site(trace[self.site]), y.reshape(self.outcome.shape)).ravel()
             return jnp.where(jnp.isnan(found), -jnp.inf, found)
 
@@ -113,7 +113,7 @@ class Predictive:
     def simulate(self, count: int) -> np.ndarray:
         """Outcomes by (draw, row). They only place a grid, so they need no key of the user's."""
 
-        def draw(trace: Trace, key: jax.Array) -> jax.Array:
+        def draw(trace: ModelTrace, key: jax.Array) -> jax.Array:
             return simulate(read_site(trace[self.site]), key, (_PER_DRAW,))
 
         index = np.resize(self.spaced(count // _PER_DRAW), count // _PER_DRAW)

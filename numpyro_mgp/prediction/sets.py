@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_mgp import tables
+from numpyro_mgp.data import tables
+from numpyro_mgp.data.call import as_arrays
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.model.inputs import as_arrays
 
 # Takes values by (column, row), and says which are in their row's set.
 Member = Callable[[np.ndarray], np.ndarray]

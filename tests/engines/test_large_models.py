@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numpyro_mgp as mgp
-from numpyro_mgp import starvation
-from numpyro_mgp.bags import Bags
-from numpyro_mgp.draws import Request
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.engines import Parametric
+from numpyro_mgp.engines.parametric.score_steps import FactoredSteps, ScoreState, ScoreSteps
 from numpyro_mgp.engines.paths import path
-from numpyro_mgp.engines.score_steps import FactoredSteps, ScoreSteps, State
-from numpyro_mgp.seeds import Seed
-from numpyro_mgp.units import Design, make_units
+from numpyro_mgp.jobs.draws import Request
+from numpyro_mgp.resampling import starvation
+from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.units import Design, make_units
 
 
 def test_information_summed_over_blocks_of_rows_is_that_of_least_squares():
@@ -41,7 +41,9 @@ def test_factored_steps_follow_the_same_path():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 4)), rng.normal(size=30)
     outcomes = Parametric(regression).bind(Request(), (X, y), {}).outcomes
-    start = State(*(x.astype(np.float32) for x in (np.zeros(5), 0.3 * rng.normal(size=(5, 5)))))
+    start = ScoreState(
+        *(x.astype(np.float32) for x in (np.zeros(5), 0.3 * rng.normal(size=(5, 5))))
+    )
     index, key, rows = jax.numpy.arange(30), np.uint32([1, 2]), rng.integers(30, size=12)
     dense, factored = (
         path(steps, index, steps.init(start), key, rows, True)[0].position

@@ -6,7 +6,7 @@ from helpers import KEY, assert_same_fit, draws, regression, regression_data
 from numpyro.infer import NUTS
 
 import numpyro_mgp as mgp
-from numpyro_mgp import runtime
+from numpyro_mgp.compute import runtime
 from numpyro_mgp.engines import GaussianMean, Parametric
 
 X, Y = regression_data(200)

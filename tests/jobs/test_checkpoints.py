@@ -21,11 +21,11 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from numpyro.infer import NUTS
 
 import numpyro_mgp as mgp
+from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.engines import GaussianMean, Parametric
 from numpyro_mgp.jobs import checkpoint
 from numpyro_mgp.jobs.identity import digest, split_programs
 from numpyro_mgp.mcmc import chain
-from numpyro_mgp.tracing import Program
 
 X, Y = regression_data(200)
 MEAN = mgp.MGP(GaussianMean())

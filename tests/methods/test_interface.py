@@ -18,7 +18,7 @@ from scipy import stats
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import Parametric
-from numpyro_mgp.output.plots import density_grid, region_height
+from numpyro_mgp.plots.posterior_plots import density_grid, region_height
 
 X, Y = regression_data()
 NAMES = ["intercept", "$ per $1k"]

@@ -1,0 +1,1 @@
+"""Random streams, compiled calls and traced programs. Nothing here knows of statistics."""

@@ -1,0 +1,180 @@
+"""A flat list of JAX operations that compares equal to any other trace of the same code."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import count
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from numpyro_mgp.compute.seeds import is_key
+
+
+class Op(NamedTuple):
+    """One JAX equation, reading and writing numbered variables."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def apply(self, values: Sequence[Any], **changes: Any) -> Sequence[Any]:
+        params = self.primitive.get_bind_params(self.params | changes)
+        result = self.primitive.bind(*values, **params)
+        return result if self.primitive.multiple_results else [result]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Operations in order. ``inputs`` and ``data`` are the variables a caller fills."""
+
+    ops: tuple[Op, ...]
+    inputs: tuple[int, ...]
+    data: tuple[int, ...]
+    outputs: tuple[int, ...]
+    literals: Mapping[int, Any]
+    avals: Mapping[int, Any]
+
+    @cached_property
+    def _key(self) -> Hashable:
+        # Variables are renumbered by first use, so unrelated code leaves no mark.
+        order: dict[int, int] = {}
+
+        def name(variables: Iterable[int]) -> Hashable:
+            return tuple(
+                repr(self.literals[v]) if v in self.literals else order.setdefault(v, len(order))
+                for v in variables
+            )
+
+        ends = name(self.inputs), name(self.data)
+        ops = tuple(
+            (op.primitive, _describe(op.params), name(op.inputs), name(op.outputs))
+            for op in self.ops
+        )
+        types = tuple((self.avals[v].shape, self.avals[v].dtype) for v in order)
+        return _intern((ends, ops, name(self.outputs), types))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and (self._key is other._key or self._key == other._key)
+
+    def environment(self, data: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Any]:
+        given = zip(self.data + self.inputs, (*data, *inputs), strict=True)
+        return {**self.literals, **dict(given)}
+
+    def evaluate(self, data: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        env = self.environment(data, inputs)
+        for op in self.ops:
+            results = op.apply([env[v] for v in op.inputs])
+            env.update(zip(op.outputs, results, strict=True))
+        return [env[v] for v in self.outputs]
+
+    def ancestors(self, variables: Iterable[int]) -> set[int]:
+        """The given variables and all that they are computed from."""
+        found = set(variables)
+        for op in reversed(self.ops):
+            if found.intersection(op.outputs):
+                found.update(op.inputs)
+        return found
+
+    def descendants(self, variables: Iterable[int]) -> set[int]:
+        """The given variables and all that are computed from them."""
+        found = set(variables)
+        for op in self.ops:
+            if found.intersection(op.inputs):
+                found.update(op.outputs)
+        return found
+
+
+@lru_cache(maxsize=512)
+def _intern(key: Hashable) -> Hashable:
+    """One object for equal keys, since ``jit`` compares graphs on every call."""
+    return key
+
+
+def from_jaxpr(closed: Any) -> tuple[Graph, list[Any]]:
+    """Inline nested ``jit`` calls and lift out the data, which is returned apart."""
+    ops: list[Op] = []
+    data: dict[int, Any] = {}
+    literals: dict[int, Any] = {}
+    avals: dict[int, Any] = {}
+    numbers = count()
+
+    def declare(aval: Any) -> int:
+        avals[number := next(numbers)] = aval
+        return number
+
+    def constant(value: Any, aval: Any) -> int:
+        number = declare(aval)
+        if not isinstance(value, jax.Array):
+            value = np.asarray(value, aval.dtype)
+        (literals if _is_plain(value) else data)[number] = value
+        return number
+
+    def inline(closed: Any, inputs: Sequence[int]) -> tuple[int, ...]:
+        jaxpr = closed.jaxpr
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            env[var] = constant(value, var.aval)
+
+        def read(atoms: Sequence[Any]) -> tuple[int, ...]:
+            return tuple(
+                constant(a.val, a.aval) if isinstance(a, core.Literal) else env[a] for a in atoms
+            )
+
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is core.primitives.jit_p:
+                outputs = inline(eqn.params["jaxpr"], read(eqn.invars))
+            else:
+                outputs = tuple(declare(var.aval) for var in eqn.outvars)
+                ops.append(Op(eqn.primitive, eqn.params, read(eqn.invars), outputs))
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return read(jaxpr.outvars)
+
+    inputs = tuple(declare(var.aval) for var in closed.jaxpr.invars)
+    outputs = inline(closed, inputs)
+    graph = Graph(tuple(ops), inputs, tuple(data), outputs, literals, avals)
+    return graph, list(data.values())
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a constant is like 2 or 0.5, which XLA simplifies, or may be data."""
+    if not isinstance(value, np.ndarray) or value.ndim:
+        return False
+    if value.dtype.kind != "f" or not np.isfinite(value):
+        return True
+    return bool(abs(value) <= 2 and (2 * value) % 1 == 0)
+
+
+def _describe(value: Any) -> Hashable:
+    """A hashable stand-in for an operation's parameters, equal across traces."""
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        consts = getattr(value, "consts", ())
+        closed = value if hasattr(value, "consts") else core.ClosedJaxpr(value, ())
+        if len(closed.jaxpr.constvars) != len(consts):
+            return value
+        graph, data = from_jaxpr(closed)
+        return graph, _describe(data)
+    if isinstance(value, dict):
+        # A derivative rule may hold its own copy of the data that its function
+        # closes over, so such a function never matches an earlier trace.
+        closure = value.get("num_consts") and "call_jaxpr" in value
+        items = tuple((name, _describe(item)) for name, item in value.items())
+        return object() if closure else items
+    if isinstance(value, list | tuple):
+        return tuple(_describe(item) for item in value)
+    if isinstance(value, np.ndarray | jax.Array):
+        value = jax.random.key_data(value) if is_key(value) else value
+        return value.shape, np.asarray(value).tobytes()
+    if hasattr(value, "call_wrapped"):  # a derivative rule, wrapped anew by each trace
+        return value.debug_info.func_src_info
+    return value if isinstance(value, Hashable) else object()

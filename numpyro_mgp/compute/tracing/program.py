@@ -1,0 +1,145 @@
+"""A traced function whose code is static and whose data are arrays.
+
+Every run traces the user's Python again, so data in closures, NumPy or pandas is
+never stale. A ``Program`` is a pytree keyed by its code, so ``jax.jit`` compiles
+again only when the code has changed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_mgp.compute.batching import chunk_size, chunks, concatenate, map_batch
+from numpyro_mgp.compute.runtime import call_compiled, full_precision, jit, parallel_map
+from numpyro_mgp.compute.tracing.graph import Graph, from_jaxpr
+
+_EXPANDING = ("broadcast_in_dim", "iota")
+# Below this many values, optimising a program costs more than it saves.
+_SMALL = 5000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Program:
+    data: tuple[Any, ...]
+    graph: Graph = field(metadata={"static": True})
+    out_tree: Any = field(metadata={"static": True})
+
+    @classmethod
+    def trace(cls, fn: Callable[..., Any], *args: Any) -> "Program":
+        # A new function each time, since JAX caches traces by identity.
+        with full_precision():
+            closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+        graph, data = from_jaxpr(closed)
+        return cls(tuple(data), graph, jax.tree.structure(shapes)).select(lambda x: x)
+
+    def __call__(self, *args: Any) -> Any:
+        outputs = self.graph.evaluate(self.data, jax.tree.leaves(args))
+        return self.out_tree.unflatten(outputs)
+
+    @property
+    def shapes(self) -> Any:
+        """The outputs' shapes and dtypes."""
+        avals = (self.graph.avals[v] for v in self.graph.outputs)
+        return self.out_tree.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
+
+    @property
+    def size(self) -> int:
+        """The number of values in the largest array that the program handles."""
+        made = (v for op in self.graph.ops for v in op.outputs)
+        return max((self.graph.avals[v].size for v in made), default=1)
+
+    @property
+    def constants(self) -> Any:
+        """The outputs of a folded program, with None for those that use its inputs."""
+        known = {**self.graph.literals, **dict(zip(self.graph.data, self.data, strict=True))}
+        return self.out_tree.unflatten(
+            np.asarray(known[v]) if v in known else None for v in self.graph.outputs
+        )
+
+    def select(self, pick: Callable[[Any], Any]) -> "Program":
+        """The program for a rearranged part of the outputs, without the unused code."""
+        outputs, tree = jax.tree.flatten(pick(self.out_tree.unflatten(self.graph.outputs)))
+        values = dict(zip(self.graph.data, self.data, strict=True))
+        return _pruned(replace(self.graph, outputs=tuple(outputs)), values, tree)
+
+    def fold(self) -> "Program":
+        """Compute once all that does not depend on the inputs, such as preprocessing."""
+        graph = self.graph
+        varying = graph.descendants(graph.inputs)
+        # A broadcast is free inside a fused loop and costly to store, so it stays.
+        ops = tuple(
+            op
+            for op in graph.ops
+            if varying.intersection(op.outputs) or op.primitive.name in _EXPANDING
+        )
+        # Constant outputs get numbers of their own, apart from those broadcasts.
+        alias = {v: -1 - v for v in graph.outputs if v not in varying}
+        made = {v for op in ops for v in op.outputs}
+        outputs = tuple(alias.get(v, v) for v in graph.outputs)
+        rest = replace(graph, ops=ops, outputs=outputs)
+        used = rest.ancestors(outputs) - made - varying - set(graph.literals)
+        sources = {v: max(v, -1 - v) for v in sorted(used)}
+
+        values = {**graph.literals, **dict(zip(graph.data, self.data, strict=True))}
+        missing = tuple(sorted(set(sources.values()) - set(values)))
+        if missing:
+            head = replace(graph, inputs=(), outputs=missing)
+            computed = run(_pruned(head, values, jax.tree.structure(missing)))
+            values.update(zip(missing, computed, strict=True))
+        avals = {**graph.avals, **{new: graph.avals[old] for old, new in alias.items()}}
+        data = jax.device_put({v: values[source] for v, source in sources.items()})
+        return _pruned(replace(rest, data=tuple(sources), avals=avals), data, self.out_tree)
+
+
+def _pruned(graph: Graph, values: dict[int, Any], out_tree: Any) -> Program:
+    used = graph.ancestors(graph.outputs)
+    ops = tuple(op for op in graph.ops if used.intersection(op.outputs))
+    available = set(graph.data)
+    reads = (*(v for op in ops for v in op.inputs), *graph.outputs)
+    data = tuple(dict.fromkeys(v for v in reads if v in available))
+    pruned = replace(graph, ops=ops, data=data)
+    return Program(tuple(values[v] for v in data), pruned, out_tree)
+
+
+def _call(program: Program, *args: Any, how: Callable[..., Any] | None) -> Any:
+    return program(*args) if how is None else how(program, *args)
+
+
+_unoptimised, _optimised = (jit(_call, level, static_argnames="how") for level in (0, 1))
+
+
+def run(
+    program: Program, *args: Any, how: Callable[..., Any] | None = None, hot: bool = False
+) -> Any:
+    """Call ``program(*args)``, or ``how(program, *args)``. ``hot`` code is run very often."""
+    compiled = _optimised if hot or program.size > _SMALL else _unoptimised
+    return call_compiled(compiled, program, *args, how=how)
+
+
+def _mapped(program: Program, *batches: Any) -> Any:
+    return map_batch(lambda args: program(*args), batches)
+
+
+def batch_size(program: Program) -> int:
+    sizes = (program.graph.avals[v].size for v in program.graph.inputs)
+    return chunk_size(max(program.size, *sizes))
+
+
+def map_in_batches(
+    program: Program,
+    total: int,
+    inputs: Callable[[Any], Any],
+    label: str = "",
+    progress_bar: bool | None = False,
+) -> Any:
+    """Run a program ``total`` times. ``inputs(indices)`` stacks the arguments of some."""
+
+    def batch(indices: Any) -> Any:
+        return run(program, *inputs(indices), how=_mapped, hot=program.size > 500)
+
+    parts = parallel_map(batch, chunks(total, batch_size(program)), label, progress_bar)
+    return jax.tree.map(lambda x: x[:total], concatenate(parts))

@@ -1,0 +1,1 @@
+"""The user's arguments: calls, checked tables and their fingerprints."""

@@ -1,0 +1,198 @@
+"""Where a parametric path starts: the posterior mode, and the precision there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix as optx
+from jax import lax
+
+from numpyro_mgp.compute.batching import chunk_size, map_batch, stack
+from numpyro_mgp.compute.runtime import call_compiled, float_dtype, jit
+from numpyro_mgp.compute.seeds import Seed, as_key, key_data
+from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.engines.parametric.likelihood import BATCH, SiteLikelihood
+from numpyro_mgp.engines.parametric.score_steps import ScoreState
+from numpyro_mgp.resampling.units import Units
+from numpyro_mgp.structure.density import Densities, Density
+
+_MAX_ROUNDS = 30
+_TOLERANCE = 0.002  # a squared distance from the mode, in posterior SDs
+
+
+class Mode(NamedTuple):
+    state: ScoreState
+    log_density: Any
+    decrement: Any  # the squared distance, in posterior SDs, of a further Newton step
+    least_eigenvalue: Any  # of the precision, scaled to a unit diagonal
+    is_peak: Any  # a density that flattens out for ever has a small decrement too
+
+
+@dataclass(frozen=True)
+class ModeFinder:
+    densities: Densities
+    units: Units
+    prior: Program
+    outcomes: dict[str, SiteLikelihood]
+    is_rough: bool = True  # until it is centred, a point within rounding of a mode will do
+
+    @property
+    def batch_size(self) -> int:
+        widest = max(len(self.units.of_row), self.densities.probe.model.size**2)
+        return min(chunk_size(4 * widest), 50)
+
+    def centred_at(self, position: np.ndarray) -> "ModeFinder":
+        return replace(self, densities=self.densities.centred_at(position), is_rough=False)
+
+    def find(
+        self,
+        seeds: Sequence[Seed],
+        counts: Sequence[np.ndarray],
+        starts: Sequence[ScoreState],
+        simulations: int,
+    ) -> list[tuple[Mode, bool]]:
+        """For up to ``batch_size`` bags, the last point reached and whether it is a mode.
+
+        ``simulations`` is the number of outcomes for an information with no quadrature.
+        """
+        count, dtype = len(counts), float_dtype()
+        slots = np.minimum(np.arange(self.batch_size), count - 1)
+        table = np.stack(counts)[slots]
+        density = self.densities(table)
+        shared = replace(density, weights={}), self.prior, self.outcomes
+        rounds = np.int32(-(-simulations // (BATCH * len(self.units.of_row))))
+        weights = density.weights, self.units.to_rows(table).astype(dtype)
+        keys = np.stack([key_data(seed.generator()) for seed in seeds])[slots]
+        states = jax.tree.map(lambda x: x[slots].astype(dtype), stack(list(starts)))
+        active, results, before = np.arange(len(slots)) < count, {}, -np.inf
+        for _ in range(_MAX_ROUNDS):
+            modes = call_compiled(_improve_all, shared, rounds, (active, weights, states, keys))
+            finite = np.isfinite(modes.state.root).all((1, 2)) & np.isfinite(modes.decrement)
+            # At a kink, as in a Laplace likelihood, the gradient never vanishes.
+            stalled, before = modes.log_density <= before + _TOLERANCE, modes.log_density
+            limit = np.where(stalled, states.position.shape[1], _TOLERANCE)
+            settled = modes.decrement < limit + self.is_rough * 2 * _rounding(modes.log_density)
+            settled &= finite & (modes.least_eigenvalue > 0.01)
+            for i in np.flatnonzero(active).tolist():
+                mode = jax.tree.map(itemgetter(i), modes)
+                if not finite[i]:
+                    mode = mode._replace(state=jax.tree.map(itemgetter(i), states))
+                results[i] = mode, bool(settled[i] and mode.is_peak)
+            active, states = active & finite & ~settled, modes.state
+            if not active.any():
+                break
+        return [results[i] for i in range(count)]
+
+
+def _rounding(log_density: Any) -> Any:
+    return np.finfo(log_density.dtype).eps * abs(log_density)
+
+
+class _Solver(optx.BFGS):
+    """Stops once its next step promises less than is wanted, or than rounding would hide."""
+
+    def terminate(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        promised = state.search_state.step_size * state.f_info.grad @ state.descent_state.newton
+        floor = _TOLERANCE / 10 + _rounding(state.f_info.f)
+        return ~state.first_step & ~(promised > floor), state.result
+
+
+@jit
+def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
+    density, prior, outcomes = shared
+
+    def one(item: Any) -> Mode:
+        active, (site_weights, weights), state, key = item
+        own = replace(density, weights=site_weights)
+        args = own, prior, outcomes, weights, state, key, rounds
+        skipped = Mode(state, 0.0, 0.0, 0.0, False)
+        return lax.cond(active, lambda: _improve(*args), lambda: skipped)
+
+    return map_batch(one, batch)
+
+
+def _improve(
+    density: Density,
+    prior: Program,
+    outcomes: dict[str, SiteLikelihood],
+    weights: jax.Array,
+    state: ScoreState,
+    key: jax.Array,
+    rounds: jax.Array,
+) -> Mode:
+    """Optimise in the coordinates that ``state`` whitens, then whiten again.
+
+    Working in those coordinates is what lets float32 cope with raw units.
+    """
+
+    def loss(z: jax.Array, _: Any) -> jax.Array:
+        value = -density(state.position + state.root @ z)
+        return jnp.where(jnp.isnan(value), jnp.inf, value)
+
+    zero = jnp.zeros_like(state.position)
+    solver = _Solver(rtol=0, atol=0)  # type: ignore[call-arg]
+    solution: Any = optx.minimise(loss, solver, zero, max_steps=200, throw=False)
+    z, after, gradient = solution.value, solution.state.f_info.f, solution.state.f_info.grad
+    position = state.position + state.root @ z
+
+    def log_prior(z: jax.Array) -> jax.Array:
+        return sum((x.sum() for x in prior(position + state.root @ z).values()), jnp.zeros(()))
+
+    precision = -jax.hessian(log_prior)(zero)
+    for site in outcomes.values():
+        precision += _information(site, as_key(key), position, state.root, weights, rounds)
+
+    # Far from the mode the precision may be singular or indefinite, yet still shows
+    # the scale of each direction.
+    scale = jnp.abs(jnp.diag(precision))
+    scale = lax.rsqrt(jnp.where(scale > 0, scale, 1))
+    values, vectors = jnp.linalg.eigh(precision * jnp.outer(scale, scale))
+    # Rounding can rotate the eigenvectors at will, and leaves this symmetric root alone.
+    turn = scale[:, None] * vectors * lax.rsqrt(jnp.maximum(jnp.abs(values), 1e-5)) @ vectors.T
+    newton = -gradient @ turn + 1e-12
+    decrement = jnp.sum(newton**2)
+    beyond = z + 2 * turn @ newton / jnp.sqrt(decrement)
+    whitened = ScoreState(position, state.root @ turn)
+    return Mode(whitened, -after, decrement, values[0], loss(beyond, None) > after + 0.01)
+
+
+def _information(
+    site: SiteLikelihood,
+    rng_key: jax.Array,
+    position: jax.Array,
+    root: jax.Array,
+    weights: jax.Array,
+    rounds: jax.Array,
+) -> jax.Array:
+    """The weighted sum of a site's expected information, in whitened coordinates."""
+    length, size = site.rows.length, site.block_length
+    weights = weights[site.rows.offset :][:length]
+
+    def block(start: Any) -> jax.Array:
+        if size == length:
+            (values, mask, jacobian), own = site.linearise(position, root), weights
+        else:
+            rows = start + jnp.arange(size)
+            own, rows = jnp.where(rows < length, weights[rows], 0), site.rows.offset + rows
+            by_row = jax.vmap(partial(site.linearise, position, root), out_axes=(0, 0, 2))
+            values, mask, jacobian = by_row(rows)
+        keys = jax.random.split(jax.random.fold_in(rng_key, start), mask.shape)
+        each = jax.vmap(jax.vmap(lambda key, values: site.information(key, values, rounds)[1]))
+        information, own = jnp.moveaxis(each(keys, values), (2, 3), (0, 1)), own[:, None] * mask
+        information = jnp.where(own > 0, own * information, 0)
+        # Rows lie along the last axes, where XLA vectorises.
+        if len(information) < 4:
+            weighted = sum(f * jacobian[:, k, None] for k, f in enumerate(information))
+        else:
+            weighted = jnp.einsum("abrc,pbrc->parc", information, jacobian)
+        return jnp.tensordot(jacobian, weighted, ((1, 2, 3), (1, 2, 3)))
+
+    if size == length:
+        return block(0)
+    count = -(-length // size)
+    return lax.fori_loop(0, count, lambda i, total: total + block(i * size), jnp.zeros_like(root))

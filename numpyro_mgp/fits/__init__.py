@@ -1,0 +1,1 @@
+"""Draws as InferenceData, and the readers of a finished fit."""

@@ -1,0 +1,151 @@
+"""Split a bagged fit's variance into the part within bags and the part between them.
+
+The first estimates Σ⋆, the variance that the model claims. The second estimates Σ₀, the
+variance of its estimate over repeated samples.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from numpyro_mgp.errors import DataError
+from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.scalars import VarNames, scalar_entries
+
+BAGS_PER_PARAMETER = 10
+_MAX_MEMORY = 0.5  # the correlation between distant draws, beyond which Σ⋆ is a guess
+
+
+class Directions(NamedTuple):
+    """Coordinates in which the pooled draws are white, and the two parts are diagonal."""
+
+    forward: np.ndarray  # centred draws @ forward gives the coordinates
+    backward: np.ndarray
+    within: np.ndarray  # each one's share of variance within bags
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """Those of Σ⋆⁻¹Σ₀, largest first."""
+        return np.maximum(1 / self.within - 1, 0)
+
+
+@dataclass(frozen=True)
+class Spread:
+    draws: np.ndarray  # centred, by (bag, draw, parameter)
+    lag: int  # 0 if a bag's draws are independent
+
+    @classmethod
+    def of(cls, posterior: xr.Dataset, values: np.ndarray) -> "Spread":
+        """``values`` has a row for each of the posterior's draws."""
+        attrs = posterior.attrs
+        count, is_chain = attrs["draws_per_bag"], "thinning" in attrs
+        if count < 2 + is_chain or attrs["num_bags"] < 20:
+            raise DataError(
+                f"The fit has {attrs['num_bags']} bags of {count} draws, too few to split its "
+                f"variance. Bag it again with at least 20 bags of {2 + is_chain}."
+            )
+        draws = (values - values.mean(0)).reshape(attrs["num_bags"], count, -1)
+        return cls(draws, -(-count // 2) if is_chain else 0)
+
+    def _contrasts(self, lag: int) -> np.ndarray:
+        """Within each bag, vectors whose mean square is Σ⋆ (1 − autocorrelation at the lag)."""
+        draws, count = self.draws, self.draws.shape[1]
+        if lag:
+            return (draws[:, lag:] - draws[:, :-lag]) / np.sqrt(2)
+        return (draws - draws.mean(1, keepdims=True)) * np.sqrt(count / (count - 1))
+
+    def variances(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The diagonals of Σ⋆ and Σ₀. Each row of ``weights`` averages the bags anew."""
+        count = len(self.draws)
+        shares = np.full(count, 1 / count) if weights is None else weights
+        means = self.draws.mean(1)
+        spread = shares @ means**2 - (shares @ means) ** 2
+        total = spread * count / (count - 1) + shares @ self.draws.var(1)
+        within = shares @ np.mean(self._contrasts(self.lag) ** 2, 1)
+        if self.lag:
+            near = shares @ np.mean(self._contrasts(1) ** 2, 1)
+            within = within / (1 - self._memory(near, within, check=weights is None))
+        return within, np.maximum(total - within, 0)
+
+    def _memory(self, near: np.ndarray, far: np.ndarray, check: bool) -> np.ndarray:
+        """What autocorrelation is left at the lag, if it decays geometrically."""
+        rho = np.linspace(-0.5, _MAX_MEMORY ** (1 / self.lag), 1000)
+        ratios = (1 - rho**self.lag) / (1 - rho)
+        observed = np.divide(far, near, out=np.ones_like(far), where=near > 0)
+        if check and observed.max() > ratios[-1]:
+            raise DataError(
+                "The draws within a bag are too strongly correlated to show its variance. "
+                "Bag it again with a larger `draws_per_bag`."
+            )
+        return np.interp(observed, ratios, rho) ** self.lag
+
+    def directions(self) -> Directions:
+        """Those in which no draw varies, as the sum of a simplex does not, are left out."""
+        count, _, size = self.draws.shape
+        if count < BAGS_PER_PARAMETER * size:
+            raise DataError(
+                f"{count} bags cannot show the joint spread of {size} parameters. Bag the fit "
+                f"again with `num_bags={BAGS_PER_PARAMETER * size}`, or choose fewer `var_names`."
+            )
+        forward, backward = whitening(self.draws.reshape(-1, size))
+        contrasts = self._contrasts(self.lag).reshape(-1, size)
+        if self.lag:
+            squares = np.mean(contrasts**2, 0)
+            contrasts *= np.sqrt(self.variances()[0] / np.where(squares > 0, squares, 1))
+        white = contrasts @ forward
+        within, turn = np.linalg.eigh(white.T @ white / len(white))
+        return Directions(forward @ turn, turn.T @ backward, np.maximum(within, 1e-12))
+
+
+def whitening(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Matrices to coordinates of unit covariance and back, in the span of these draws."""
+    sd = centred.std(0)
+    scaled = centred / np.where(sd > 0, sd, 1)
+    values, vectors = np.linalg.eigh(scaled.T @ scaled / len(scaled))
+    if not values[-1] > 0:
+        raise DataError("The chosen variables are constant. Choose other `var_names`.")
+    keep = values > 1e-9
+    vectors, roots = vectors[:, keep], np.sqrt(values[keep])
+    return vectors / roots / np.where(sd > 0, sd, 1)[:, None], (vectors * roots).T * sd
+
+
+def bagged_posterior(fit: Any) -> xr.Dataset:
+    """The posterior of one whole bagged fit."""
+    if isinstance(fit, dict | list | tuple):
+        raise DataError('Pass one bagged fit, such as `fits["BayesBag"]`.')
+    posterior = group_of(fit)
+    attrs = posterior.attrs
+    if "num_bags" not in attrs or "tightened" in attrs:
+        raise DataError(
+            f"The fit by {attrs.get('method', 'another library')} does not hold the spread "
+            "between bags. Pass one from `mgp.bag`."
+        )
+    bags = group_of(fit, "sample_stats")["bag"].transpose("chain", "draw").values.ravel()
+    if not np.array_equal(bags, np.repeat(np.arange(attrs["num_bags"]), attrs["draws_per_bag"])):
+        raise DataError("The fit's draws were sliced or reordered. Pass it as `run` returned it.")
+    return posterior.transpose("chain", "draw", ...)
+
+
+def chosen_names(posterior: xr.Dataset, var_names: VarNames, skipped: str = "") -> list[str]:
+    """By default, all variables but the local ones and those of the ``skipped`` role."""
+    roles = {str(name): x.attrs.get("role") for name, x in posterior.data_vars.items()}
+    if var_names is None:
+        return [name for name, role in roles.items() if role not in ("local", skipped)]
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    if local := [name for name in names if roles.get(name.partition("[")[0]) == "local"]:
+        raise DataError(
+            f"{local} belong to single groups or rows, which resampling never varies, so they "
+            "have no sampling variance. Choose global parameters."
+        )
+    return names
+
+
+def scalar_table(
+    posterior: xr.Dataset, var_names: VarNames, coords: Any = None, skipped: str = ""
+) -> tuple[list[str], np.ndarray]:
+    """The chosen parameters' labels, and their draws in columns."""
+    names = chosen_names(posterior, var_names, skipped)
+    (found,) = scalar_entries({"fit": posterior}, names, coords).values()
+    return list(found), np.column_stack([draws.ravel() for draws in found.values()])

@@ -1,0 +1,144 @@
+"""What all samplers of a NumPyro model share: its structure and its traced outputs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.seeds import KEY, as_key
+from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.errors import ModelError, check_memory, warn
+from numpyro_mgp.fitting.model_population import ModelPopulation, check_population
+from numpyro_mgp.functionals.population import apply_functionals
+from numpyro_mgp.jobs.draws import Request
+from numpyro_mgp.jobs.identity import split_programs
+from numpyro_mgp.model.probe import Probe
+from numpyro_mgp.model.traced import without_nan
+from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.starvation import is_crowded, starved_column
+from numpyro_mgp.resampling.units import Design, Units
+from numpyro_mgp.structure.owners import Structure, find_structure
+from numpyro_mgp.structure.rows import find_rows
+
+
+@dataclass(frozen=True)
+class BoundModel:
+    probe: Probe
+    request: Request
+
+    @cached_property
+    def structure(self) -> Structure:
+        request = self.request
+        design = request.design or Design()
+        structure = find_structure(self.probe, design, request.data_sites, request.global_sites)
+        units = structure.units
+        if request.design and structure.series and units.kind == "rows" and not units.block_size:
+            raise ModelError(
+                f"{structure.series}, so the rows are a time series and cannot be "
+                "resampled one by one. Pass `block_size=` for one series, or `groups=` "
+                "for a panel. If the rows are independent, pass `block_size=1`."
+            )
+        if request.functionals:
+            check_population(structure, finite=not request.tail)
+        return structure
+
+    @property
+    def units(self) -> Units:
+        return self.structure.units
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return {
+            **self.units.attrs,
+            "num_parameters": int(np.sum(self.structure.parameter_owners < 0)),
+        }
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        model, functional = self.probe.model, self._functional_source
+        code, data = split_programs(model.source, *filter(None, [functional]))
+        names = list(model.sites), functional and list(functional.shapes)
+        owners = self.structure.parameter_owners, self.structure.term_owners < 0
+        return {"model": (code, names), "data": data, "settings": owners}
+
+    def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
+        local = self.structure.local_sites
+        if weights == "dirichlet" and local:
+            raise ModelError(
+                f"Sites {local} have values for each of the {self.units.kind}, and a "
+                'fractional weight cannot copy them. Use `weights="multinomial"`.'
+            )
+        if weights != "auto":
+            return weights, "chosen by the user"
+        site = self.starved_site(trial)
+        if site is None:
+            return "multinomial", "every resample informs every parameter"
+        if not local:
+            return "dirichlet", f"resamples would leave site '{site}' short of data"
+        warn(
+            f"Site '{site}' rests on so few {self.units.kind} that some bags have none of "
+            "them, and draw it from its prior. Pass `strata=` to keep some in every bag."
+        )
+        return "multinomial", f"sites {local} need whole copies"
+
+    def starved_site(self, bags: Bags) -> str | None:
+        """A global latent site that the data inform but some of these bags would not."""
+        structure, probe, model = self.structure, self.probe, self.probe.model
+        is_data = structure.rows.of_term >= 0
+        parameters = np.flatnonzero((structure.parameter_owners < 0) & probe.moving(is_data))
+        if not len(parameters):
+            return None
+        if is_crowded(len(parameters), int(is_data.sum()), bags):
+            return max(model.latents, key=lambda name: np.prod(model.latents[name].shape))
+        jacobian = probe.jacobian(parameters, is_data)
+        column = starved_column(jacobian, structure.term_owners[is_data], bags)
+        return None if column is None else model.latent_at(int(parameters[column]))
+
+    @cached_property
+    def outputs(self) -> Program:
+        """Position -> the model's variables, and its log likelihood if that is wanted."""
+        model, request = self.probe.model, self.request
+        wanted = request.log_likelihood and request.design is None
+        sites = find_rows(self.probe, request.data_sites).sites if wanted else ()
+        return model.program.select(lambda t: (t["values"], {n: t["terms"][n] for n in sites}))
+
+    @cached_property
+    def functional(self) -> Program | None:
+        """Position, key and row weights -> the functionals' values."""
+        return self._functional_source and without_nan(self._functional_source.fold())
+
+    @cached_property
+    def _functional_source(self) -> Program | None:
+        if not self.request.functionals:
+            return None
+        structure, model = self.structure, self.probe.model
+
+        def apply(position: Any, key: Any, weights: Any, finite: Any) -> dict[str, Any]:
+            population = ModelPopulation(
+                model.call, as_key(key), weights, finite, structure, position
+            )
+            return apply_functionals(self.request.functionals, population, model.sites)
+
+        weights = jax.ShapeDtypeStruct((structure.rows.count,), float_dtype())
+        finite = None if self.request.tail else (weights, *self.simulated_shapes())
+        position = jax.ShapeDtypeStruct((model.size,), float_dtype())
+        return Program.trace(apply, position, KEY, weights, finite)
+
+    def simulated_shapes(self) -> tuple[Any, Any]:
+        return jax.ShapeDtypeStruct((self.request.horizon,), np.int32), None
+
+    def check_size(self, total: int) -> None:
+        """Trace the report before any sampling, so that its errors come first."""
+        programs = [self.outputs, *filter(None, [self.functional])]
+        values = sum(aval.size for p in programs for aval in jax.tree.leaves(p.shapes))
+        check_memory(
+            8 * total * (values + 2 * self.probe.model.size + 8),
+            f"{total:,} draws of {values:,} values",
+            "Ask for fewer draws, or hide large deterministic sites with `handlers.block`.",
+        )
+        check_memory(
+            8 * max(p.size for p in programs), "The population", "Use `expected` outcomes."
+        )

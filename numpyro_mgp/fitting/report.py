@@ -1,0 +1,128 @@
+"""From positions to the draws of a model's variables and functionals."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_mgp.compute.batching import stack
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.seeds import key_data
+from numpyro_mgp.compute.tracing import batch_size, map_in_batches
+from numpyro_mgp.data import fingerprint
+from numpyro_mgp.fitting.bound_model import BoundModel
+from numpyro_mgp.fitting.unit_scores import score_units, why_no_score
+from numpyro_mgp.functionals.population import check_functionals
+from numpyro_mgp.jobs import Job, by_draw
+from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.model import supports
+from numpyro_mgp.resampling.small_sample import too_small
+from numpyro_mgp.resampling.urn import draw_shares
+from numpyro_mgp.structure.influence import prior_pull
+
+
+def report(
+    job: Job,
+    positions: np.ndarray,
+    stats: Mapping[str, np.ndarray],
+    attrs: Mapping[str, Any],
+    simulated: Mapping[str, Any] | None = None,
+) -> Draws:
+    """``simulated`` has the "rows" that each path added and, if it has them, their "outcomes"."""
+    sampler: BoundModel = job.sampler
+    model, positions = sampler.probe.model, positions.astype(float_dtype())
+    values, terms = map_in_batches(sampler.outputs, len(positions), lambda i: (positions[i],))
+    posterior = {name: values[name] for name in model.sites if name in values}
+    if sampler.functional is not None:
+        context = {"positions": positions, "simulated": simulated, "first": job.every.first}
+        size = max(batch_size(sampler.functional) // job.num_draws, 1)
+        functionals = jax.tree.map(by_draw, job.map("Functionals", _functionals, context, size))
+        check_functionals(functionals)
+        posterior |= functionals
+    draws = Draws(
+        posterior,
+        stats,
+        {name: _by_event(x, model.sites[name].event_ndim) for name, x in terms.items()},
+        dict(model.outcomes),
+        {name: site.plates for name, site in model.sites.items()},
+        {**attrs, "inputs": fingerprint.to_attr(model.given)},
+        variable_attrs=_variable_attrs(sampler, positions, values),
+    )
+    return _with_bag_reports(job, positions, draws) if job.bags else draws
+
+
+def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Any) -> dict[str, Any]:
+    """Each site's role and, if it is latent, its support."""
+    model, local = sampler.probe.model, []
+    if sampler.request.design and (local := list(sampler.structure.local_sites)):
+        # A deterministic site is local if other draws' local latents change it.
+        owned, own = sampler.structure.parameter_owners >= 0, positions[:100]
+        mixed = np.where(owned, np.roll(own, 1, 0), own)
+        moved, _ = map_in_batches(sampler.outputs, len(own), lambda i: (mixed[i],))
+        same = partial(np.array_equal, equal_nan=True)
+        local += [name for name, x in moved.items() if not same(x, values[name][: len(own)])]
+    attrs = {}
+    for name, draws in values.items():
+        site = model.sites[name]
+        attrs[name] = {"role": "local" if name in local else site.kind}
+        if attrs[name]["role"] == "latent":
+            bounds = model.known["bounds"][name]
+            attrs[name] |= supports.to_attrs(site.support, bounds, draws.shape[1:])
+    return attrs
+
+
+def _with_bag_reports(job: Job, positions: np.ndarray, draws: Draws) -> Draws:
+    """Add what `tighten` and `oob_score` need to know of the model."""
+    structure, sizes, bags = job.sampler.structure, job.sampler.sizes, job.every
+    freedom = len(positions) - bags.count
+    if 0 < sizes["num_parameters"] < freedom and not too_small(sizes):
+        by_bag = job.by_bag(positions[:, structure.parameter_owners < 0])
+        within = by_draw(by_bag - by_bag.mean(1, keepdims=True))
+        root = np.linalg.qr(within.astype(float) / np.sqrt(freedom), mode="r").T
+        draws = draws.with_attrs(**prior_pull(structure, positions.mean(0, float), root).attrs)
+    if not job.sampler.request.log_likelihood:
+        return draws
+    if reason := why_no_score(structure, bags):
+        return draws.with_attrs(out_of_bag_reason=reason)
+    table = score_units(job.seed["report", "out of bag"], structure, bags, positions)
+    return replace(draws, tables={"out_of_bag": table})
+
+
+def _functionals(job: Job, context: Any) -> Callable[[list[int]], Any]:
+    sampler, bags, dtype = job.sampler, job.every, float_dtype()
+    program, units, simulated = sampler.functional, sampler.units, context["simulated"]
+
+    def inputs(draw: int, counts: np.ndarray) -> Any:
+        rng, observed = job.seed["report", draw].generator(), units.to_rows(counts)
+        place, finite = draw - context["first"] * job.num_draws, None
+        own = jax.tree.map(lambda x: x[place], simulated)
+        rows = own["rows"] if own else np.zeros(0, int)
+        if own and not sampler.request.tail:
+            finite = observed.astype(dtype), rows, own.get("outcomes")
+            mass = observed + np.bincount(rows, minlength=len(observed))
+        elif sampler.structure.local_sites:  # the urn then holds whole groups
+            mass = units.to_rows(rng.standard_gamma(counts))
+        else:
+            mass = draw_shares(rng, observed, rows[None])[0]
+        return context["positions"][place], key_data(rng), (mass / mass.sum()).astype(dtype), finite
+
+    def run(members: list[int]) -> Any:
+        counts = {bag: bags[bag] for bag in members}
+        draws = np.add.outer(np.multiply(members, job.num_draws), range(job.num_draws)).ravel()
+
+        def batch(places: np.ndarray) -> Any:
+            return stack([inputs(draw, counts[draw // job.num_draws]) for draw in draws[places]])
+
+        show = job.bags is None and job.tasks.progress_bar
+        values = map_in_batches(program, len(draws), batch, "Functionals", show)
+        return jax.tree.map(job.by_bag, values)
+
+    return run
+
+
+def _by_event(terms: np.ndarray, event_ndim: int) -> np.ndarray:
+    """Sum what ``to_event`` joined, as ArviZ does, but never the rows themselves."""
+    return terms.sum(tuple(range(max(terms.ndim - event_ndim, 2), terms.ndim)))

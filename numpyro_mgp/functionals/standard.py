@@ -1,0 +1,194 @@
+"""The functionals that come with the library."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from numpyro_mgp.compute.minimise import minimise
+from numpyro_mgp.data import tables
+from numpyro_mgp.data.call import as_arrays
+from numpyro_mgp.errors import DataError
+from numpyro_mgp.functionals.population import Functional, Population
+
+
+def mean(site: str | None = None, *, name: str = "mean") -> Functional:
+    """The population mean of an outcome."""
+
+    def functional(population: Population) -> dict[str, jax.Array]:
+        if population.is_limit:
+            weights, values = population.row_weights, population.expected()
+        else:
+            weights, values = population.weights, population.outcomes
+        return {name: _average(weights, _pick(values, site))}
+
+    return functional
+
+
+def quantile(
+    q: float | Sequence[float], site: str | None = None, *, name: str = "quantile"
+) -> Functional:
+    """The population quantiles of an outcome, at one level or several."""
+    levels = np.asarray(q, float)
+    if not ((levels > 0) & (levels < 1)).all():
+        raise DataError(f"`q` is {q}. Pass levels strictly between 0 and 1.")
+
+    def functional(population: Population) -> dict[str, jax.Array]:
+        values = jnp.asarray(_pick(population.outcomes, site), float)
+        found = [_quantile(values, population.weights, level) for level in levels.flat]
+        return {name: jnp.stack(found).reshape(levels.shape + values.shape[1:])}
+
+    return functional
+
+
+def average_effect(
+    treated: Mapping[str, Any],
+    control: Mapping[str, Any],
+    site: str | None = None,
+    *,
+    scale: float = 1.0,
+    name: str = "average_effect",
+) -> Functional:
+    """The mean outcome if everyone were treated, less that if no one were.
+
+    Args:
+        treated, control: the model's arguments to replace, by name. A scalar fills
+            the array that it replaces, as in ``{"arm": 1}``.
+        scale: multiplies the effect, to undo a standardised outcome.
+    """
+
+    def functional(population: Population) -> dict[str, jax.Array]:
+        with_, without = (_pick(population.expected(**c), site) for c in (treated, control))
+        return {name: scale * _average(population.row_weights, with_ - without)}
+
+    return functional
+
+
+def least_squares(
+    covariates: Any = 0,
+    site: str | None = None,
+    *,
+    intercept: bool = False,
+    name: str = "least_squares",
+) -> Functional:
+    """The coefficients of the population's best linear predictor of an outcome.
+
+    Args:
+        covariates: an argument of ``run``, by position or name, or the matrix itself.
+        intercept: whether to put a column of ones first.
+    """
+
+    def functional(population: Population) -> dict[str, jax.Array]:
+        X = tables.design(_covariates(population, covariates))
+        X = np.insert(X, 0, 1, 1) if intercept else X
+        # Factorised once in float64, so that raw units cost the draws no precision.
+        basis, triangle = np.linalg.qr(X)
+        if len(X) < X.shape[1] or np.any(
+            np.abs(np.diag(triangle)) <= 1e-9 * np.linalg.norm(X, axis=0)
+        ):
+            raise DataError(
+                "The columns of `covariates` are linearly dependent, so least squares has "
+                "no single answer. Remove a column, or leave out `intercept`."
+            )
+        rows = jnp.asarray(basis)
+        if population.is_limit:
+            weights, values = population.row_weights, population.expected()
+        else:
+            weights, values, rows = population.weights, population.outcomes, rows[population.rows]
+        lower = jnp.linalg.cholesky(rows.T * weights @ rows)
+        regular = jnp.diag(lower).min() ** 2 > 100 * jnp.finfo(lower.dtype).eps / len(X)
+        solution = jax.scipy.linalg.cho_solve((lower, True), rows.T * weights @ _pick(values, site))
+        return {name: jnp.where(regular, jnp.asarray(np.linalg.inv(triangle)) @ solution, jnp.nan)}
+
+    return functional
+
+
+def minimizer(
+    loss: Callable[..., Any],
+    init: Any,
+    covariates: Any = None,
+    site: str | None = None,
+    *,
+    name: str = "minimizer",
+) -> Functional:
+    """The parameters that minimise the population's mean loss, by a local search.
+
+    Args:
+        loss: one member's, as ``loss(params, y)``, or ``loss(params, y, x)`` with covariates.
+        init: where to start: an array, or a dict of them, which then names the results.
+        covariates: as for `least_squares`.
+    """
+
+    def functional(population: Population) -> dict[str, jax.Array]:
+        members = [_pick(population.outcomes, site)]
+        if covariates is not None:
+            members.append(jnp.asarray(_covariates(population, covariates))[population.rows])
+        named = init if isinstance(init, Mapping) else {name: init}
+        start, unravel = ravel_pytree({k: jnp.asarray(x, float) for k, x in named.items()})
+
+        def losses(theta: jax.Array) -> jax.Array:
+            params = unravel(theta) if named is init else unravel(theta)[name]
+            return jax.vmap(lambda *member: jnp.sum(loss(params, *member)))(*members)
+
+        return unravel(minimise(losses, population.weights, start, len(population.row_weights)))
+
+    return functional
+
+
+def _covariates(population: Population, which: Any) -> np.ndarray:
+    call = population.call
+    if isinstance(which, int | str):
+        given = {k: x for k, x in call.arguments.items() if x is not None}
+        key = [*call.positions, *call.kwargs][which:][:1] if isinstance(which, int) else [which]
+        if not key or key[0] not in given:
+            raise DataError(f"`covariates` is {which!r}. Name one of {list(given)}.")
+        which = given[key[0]]
+    values = as_arrays(which)
+    values = (
+        tables.design(values)
+        if isinstance(values, Mapping)
+        else tables.numbers("covariates", values)
+    )
+    if values.shape[:1] != population.row_weights.shape:
+        raise DataError(
+            f"`covariates` has shape {values.shape}, but the data have "
+            f"{len(population.row_weights)} rows. Pass the covariates of every row."
+        )
+    return values
+
+
+def _pick(values: Mapping[str, jax.Array], site: str | None) -> jax.Array:
+    if site is None and len(values) == 1:
+        (site,) = values
+    if site is None or site not in values:
+        raise DataError(f"The functional's `site` is {site!r}. Pass one of {list(values)}.")
+    return values[site]
+
+
+def _average(weights: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.tensordot(weights, values, 1)
+
+
+def _quantile(values: jax.Array, weights: jax.Array, level: float) -> jax.Array:
+    """The least value with ``level`` of the weight at or below it.
+
+    Bisection, which jumps to the nearest members, is far faster than XLA's sort.
+    """
+    weights = weights.reshape(-1, *(1,) * (values.ndim - 1))
+
+    def narrow(bounds: Any) -> Any:
+        low, high = bounds
+        # Halving on the arcsinh scale gets through heavy tails quickly.
+        middle = jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2)
+        middle = jnp.where((low <= middle) & (middle < high), middle, low)
+        below = values <= middle
+        enough = jnp.sum(weights * below, 0) >= level
+        higher = jnp.where(below, high, values).min(0)
+        lower = jnp.where(below, values, low).max(0)
+        return jnp.where(enough, low, jnp.minimum(higher, high)), jnp.where(enough, lower, high)
+
+    return lax.while_loop(lambda b: jnp.any(b[0] < b[1]), narrow, (values.min(0), values.max(0)))[1]

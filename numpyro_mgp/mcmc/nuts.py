@@ -1,0 +1,141 @@
+"""The posterior of a model by NUTS, for the data as they are or for their bags."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numpyro_mgp.compute.batching import concatenate
+from numpyro_mgp.compute.runtime import parallel_map
+from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
+from numpyro_mgp.fitting.bound_model import BoundModel
+from numpyro_mgp.fitting.report import report
+from numpyro_mgp.jobs import Job
+from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.mcmc.bagged import sample_bags, summarise
+from numpyro_mgp.mcmc.centring import Decentred, decentre
+from numpyro_mgp.mcmc.kernel import Settings
+from numpyro_mgp.mcmc.pilot import NUM_CHAINS, Pilot, PilotRun
+from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.urn import draw_rows
+from numpyro_mgp.structure.density import Densities
+from numpyro_mgp.structure.rows import find_rows
+
+_PILOT_DRAWS = 250
+_DIFFICULT = 6.0  # an easy posterior has an autocorrelation time near 3
+_MAX_DIVERGENT = 0.01  # of transitions
+
+
+@dataclass(frozen=True)
+class NutsSampler(BoundModel):
+    settings: Settings
+    num_warmup: int
+    burn_in: int | None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        parts = super().identity
+        return parts | {
+            "settings": (parts["settings"], self.settings, self.num_warmup, self.burn_in)
+        }
+
+    def sample(self, job: Job) -> Draws:
+        return report(job, *self.positions(job), self._simulated(job))
+
+    def positions(self, job: Job) -> tuple[Any, Any, Any]:
+        """The draws on the unconstrained scale, their statistics and the run's attributes."""
+        self.check_size(job.total)
+        attrs: dict[str, Any]
+        if job.bags:
+            tuning = job.once("pilot", lambda: self._tuning(job))
+            positions, stats, attrs = sample_bags(job, tuning, self.burn_in)
+            decentred, target = tuning["decentred"], tuning["target_accept_prob"]
+        else:
+            pilot, decentred = self._pilot(job)
+            shares = map(len, np.array_split(np.arange(job.num_draws), NUM_CHAINS))
+            kept = [
+                (trace.positions[:share], {k: x[:share] for k, x in trace.stats.items()})
+                for trace, share in zip(pilot.traces, shares, strict=True)
+            ]
+            (positions, stats), attrs = concatenate(kept), {"thinning": pilot.thinning}
+            target = pilot.chains[0].target_accept_prob
+        if decentred and (form := self._decentred):
+            positions = form.recentre(positions)
+            attrs["decentred"] = ", ".join(form.sites)
+        divergent = stats["diverging"].mean() / attrs["thinning"]
+        if divergent > _MAX_DIVERGENT:
+            warn(
+                f"{divergent:.0%} of the transitions diverged, even with smaller steps, so "
+                "the tails may be wrong. Use a non-centred form or tighter priors."
+            )
+        stats |= {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
+        return positions, stats, attrs | {"target_accept_prob": target}
+
+    def densities(self, decentred: bool, bagged: bool) -> Densities:
+        probe = self._decentred.probe if decentred and self._decentred else self.probe
+        return Densities.create(probe, self.structure if bagged else None, self._rates(bagged))
+
+    @cached_property
+    def _decentred(self) -> Decentred | None:
+        return decentre(self.probe)
+
+    def _rates(self, bagged: bool) -> np.ndarray | float:
+        """The learning rate of each term: the data's, or 1 for a prior."""
+        request = self.request
+        if request.learning_rate == 1:
+            return 1.0
+        if bagged and (local := self.structure.local_sites):
+            raise ModelError(
+                f"Sites {local} have values for each unit, so a learning rate cannot be bagged "
+                "with them. Use `Bayes`."
+            )
+        if request.log_likelihood and not bagged:
+            raise DataError("LOO needs an ordinary posterior, so leave out `log_likelihood`.")
+        is_data = find_rows(self.probe, request.data_sites).of_term >= 0
+        return np.where(is_data, request.learning_rate, 1)
+
+    def _tuning(self, job: Job) -> dict[str, Any]:
+        pilot, decentred = self._pilot(job)
+        return summarise(job.seed["tune"], pilot) | {"decentred": decentred}
+
+    def _pilot(self, job: Job) -> tuple[Pilot, bool]:
+        """The full-data fit, and whether the model's non-centred form sampled better."""
+        settings, bagged = self.settings, job.bags is not None
+        draws = _PILOT_DRAWS if bagged else -(-job.num_draws // NUM_CHAINS)
+        run = PilotRun(job.seed["pilot"], settings, self.num_warmup, draws, job.tasks.progress_bar)
+        densities = self.densities(False, bagged)
+        size = _position_size(densities, job.bags)
+        pilot, decentred = run.start(densities, size), False
+        # A start or a metric that the user gave belongs to the form that they wrote.
+        free = settings.init_strategy is None and settings.adapt_mass_matrix
+        if free and pilot.difficulty > _DIFFICULT and self._decentred:
+            other = run.start(self.densities(True, bagged), size)
+            if other.difficulty < pilot.difficulty:
+                pilot, decentred = other, True
+        return run.refine(pilot, one_mode=bagged), decentred
+
+    def _simulated(self, job: Job) -> dict[str, np.ndarray] | None:
+        """The rows of a population that stops at the horizon."""
+        horizon = self.request.horizon
+        if self.request.tail or not self.request.functionals or horizon is None:
+            return None
+        bags = job.every
+        check_memory(32 * job.total * horizon, "The paths", "Shorten `horizon`.")
+
+        def rows(bag: int) -> np.ndarray:
+            rng = job.seed["rows", bag].generator()
+            return draw_rows(rng, bags.rows(bag), job.num_draws, horizon)
+
+        return {"rows": concatenate(parallel_map(rows, bags.indices))}
+
+
+def _position_size(densities: Densities, bags: Bags | None) -> int:
+    """Room for the local latents of nearly any bag, so that one program serves all."""
+    owners = densities.owners
+    if bags is None or not densities.layered:
+        return len(owners)
+    sizes = np.bincount(owners[owners >= 0], minlength=bags.units.count)
+    picks = bags.size or bags.units.count
+    likely = picks * sizes.mean() + 5 * np.sqrt(picks) * sizes.std() + sizes.max()
+    return int((owners < 0).sum() + max(sizes.sum(), min(likely, picks * sizes.max())))

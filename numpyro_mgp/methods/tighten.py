@@ -1,0 +1,102 @@
+"""Remove the margin that bagging adds, where the data allow it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.fits.inference_data import from_groups, group_of
+from numpyro_mgp.fits.scalars import VarNames
+from numpyro_mgp.fits.spread import Spread, bagged_posterior, chosen_names
+from numpyro_mgp.methods.bag import Bagged
+from numpyro_mgp.model import supports
+from numpyro_mgp.resampling import small_sample
+
+
+@dataclass(frozen=True, eq=False)
+class Tightened:
+    """What `tighten` makes of a bagged method."""
+
+    method: Bagged
+    var_names: VarNames
+
+    def run(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return tighten(self.method.run(rng_key, *args, **kwargs), self.var_names)
+
+
+def tighten(bagged: Any, var_names: VarNames = None) -> Any:
+    """Shrink a bagged fit's variance from Σ⋆ + Σ₀ to the larger of the two.
+
+    That holds along each generalised eigenvector, on the unconstrained scale, so every
+    contrast keeps at least both variances and every draw stays in its support.
+
+    Args:
+        bagged: a bagged fit; or a method from `bag`, to get a method that tightens its fits.
+        var_names: the variables to keep; by default, all but deterministic and local sites.
+    """
+    if isinstance(bagged, Bagged):
+        return Tightened(bagged, var_names)
+    posterior = bagged_posterior(bagged)
+    attrs, names = posterior.attrs, chosen_names(posterior, var_names, skipped="deterministic")
+    _check(posterior, names)
+    with jax.enable_x64():
+        columns, restorers = zip(*(_unconstrain(posterior[name]) for name in names), strict=True)
+        values = np.concatenate(columns, 1)
+        forward, backward, within = Spread.of(posterior, values).directions()
+        wanted = np.maximum(within, small_sample.inflation(attrs, cautious=True) * (1 - within))
+        values += (values - values.mean(0)) @ forward * (np.sqrt(wanted) - 1) @ backward
+        parts = np.split(values, np.cumsum([x.shape[1] for x in columns])[:-1], 1)
+        tightened = {k: back(x) for k, back, x in zip(names, restorers, parts, strict=True)}
+    labels = {"method": f"tightened {attrs['method']}", "tightened": 1}
+    groups = {
+        "posterior": xr.Dataset(tightened, attrs=attrs | labels),
+        "sample_stats": group_of(bagged, "sample_stats")[["bag"]],
+    }
+    if "observed_data" in bagged:
+        groups["observed_data"] = group_of(bagged, "observed_data")
+    return from_groups(groups)
+
+
+def _check(posterior: xr.Dataset, names: list[str]) -> None:
+    attrs = posterior.attrs
+    if unknown := [name for name in names if name not in posterior.data_vars]:
+        raise DataError(f"The fit has no {unknown}. Choose from {list(posterior.data_vars)}.")
+    roles = {posterior[name].attrs.get("role") for name in names}
+    if {"deterministic", "latent"} <= roles or not names:
+        raise DataError(
+            f"`var_names` is {names}. Name latent sites or deterministic ones, but not both, "
+            "since tightening would leave them inconsistent."
+        )
+    if attrs["size"] != attrs["num_units"]:
+        raise DataError("The fit was bagged with a `size` of its own. Bag it again without one.")
+    if cause := small_sample.too_small(attrs):
+        raise DataError(f"{cause} Use the bagged fit as it is.")
+    if cause := small_sample.too_informed(attrs):
+        raise ModelError(f"{cause} Widen that prior, or use the bagged fit as it is.")
+
+
+def _unconstrain(variable: xr.DataArray) -> tuple[np.ndarray, Callable[[np.ndarray], xr.DataArray]]:
+    """A variable's draws as rows on the unconstrained scale, and the function back."""
+    values, support = variable.values.astype(float), variable.attrs.get("support")
+    known = support not in (None, "real", "unknown")
+    transform = supports.bijection(variable.attrs, variable.shape[2:]) if known else None
+    free = np.asarray(transform.inv(values)) if transform else values
+    if support == "unknown" or not np.isfinite(free).all():
+        raise ModelError(
+            f"Site '{variable.name}' has a support that other parameters set, or draws on its "
+            f"edge, so they cannot be kept inside it. Leave it out of `var_names`."
+        )
+
+    def restore(rows: np.ndarray) -> xr.DataArray:
+        result = rows.reshape(free.shape)
+        if transform:
+            result = np.asarray(transform(result))
+        elif support is None:  # all that is known of it is where its draws lay
+            result = result.clip(values.min((0, 1)), values.max((0, 1)))
+        return variable.copy(data=result.astype(np.result_type(variable.dtype, np.float32)))
+
+    return free.reshape(np.prod(free.shape[:2]), -1), restore

@@ -1,0 +1,1 @@
+"""Units, and the weights that a bootstrap puts on them."""

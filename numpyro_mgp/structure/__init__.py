@@ -1,0 +1,1 @@
+"""Which terms and latents of a model belong to which independent unit."""

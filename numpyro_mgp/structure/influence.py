@@ -1,0 +1,77 @@
+"""How hard the prior, and each unit of the data, pull on the global parameters."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_mgp.compute.batching import chunks
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.model.probe import flat_terms
+from numpyro_mgp.structure.owners import Structure
+
+_BATCH = 250
+
+
+class PriorPull(NamedTuple):
+    """The log prior's curvature in z, where the global parameters are centre + root @ z."""
+
+    curvature: np.ndarray
+    attrs: dict[str, Any]
+
+
+def prior_pull(structure: Structure, centre: np.ndarray, root: np.ndarray) -> PriorPull:
+    """``root @ root.T`` is the posterior covariance of the global parameters."""
+    is_global, is_prior = structure.parameter_owners < 0, structure.term_owners < 0
+
+    def slope(step: np.ndarray) -> np.ndarray:
+        position = centre.astype(float)
+        position[is_global] += step
+        return structure.probe.at(position).gradient(is_prior)[is_global] @ root
+
+    here = slope(0 * root[0])
+    curvature = np.array([here - slope(step) for step in root.T])
+    unit = root / np.linalg.norm(root, axis=1, keepdims=True)
+    shares, shifts = np.sum(unit @ curvature * unit, 1), np.abs(unit @ here)
+    worst = np.flatnonzero(is_global)[np.argmax(shares + shifts**2)]
+    attrs = {
+        "prior_share": shares.max(),
+        "prior_shift": shifts.max(),
+        "prior_site": structure.probe.model.latent_at(int(worst)),
+    }
+    return PriorPull((curvature + curvature.T) / 2, attrs)
+
+
+def scores(structure: Structure, positions: np.ndarray, root: np.ndarray) -> tuple[Any, Any]:
+    """Each unit's score by z, averaged over posterior draws, and each draw's gradient by z.
+
+    Averaging smooths the kinks of a loss and, by Fisher's identity, turns the score of a
+    group and its local latents into that of the group's marginal likelihood.
+    """
+    terms, dtype = structure.probe.model.terms, float_dtype()
+    tangents = np.zeros((len(root), positions.shape[1]), dtype)
+    tangents[:, structure.parameter_owners < 0] = root.T
+
+    total, gradients = np.zeros((len(root), len(structure.term_owners))), []
+    for draws in chunks(len(positions), _BATCH):
+        fresh = np.diff(draws, prepend=-1) > 0  # the last batch repeats its final draw
+        inputs = positions[draws].astype(dtype), fresh.astype(dtype), tangents
+        by_term, by_draw = run(terms, *inputs, how=_summed_slopes, hot=True)
+        total += by_term / len(positions)
+        gradients.append(by_draw[fresh])
+    owners, count = structure.term_owners + 1, structure.units.count + 1
+    by_unit = np.column_stack([np.bincount(owners, x, count)[1:] for x in total])
+    return by_unit, np.concatenate(gradients)
+
+
+def _summed_slopes(terms: Program, positions: Any, weights: Any, tangents: Any) -> Any:
+    flat = partial(flat_terms, terms)
+
+    def add(total: jax.Array, draw: Any) -> Any:
+        slopes = jax.vmap(jax.linearize(flat, draw[0])[1])(tangents)
+        return total + draw[1] * slopes, slopes.sum(1)
+
+    zero = np.zeros((len(tangents), jax.eval_shape(flat, positions[0]).size), positions.dtype)
+    return jax.lax.scan(add, zero, (positions, weights))

@@ -1,0 +1,39 @@
+"""Whether a model says how to draw a new row."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from numpyro_mgp.errors import ModelError
+from numpyro_mgp.structure.owners import Structure
+from numpyro_mgp.structure.rows import RowSite
+
+
+def check_simulable(structure: Structure, remedy: str) -> None:
+    """Refuse a model that does not say how to draw a new row."""
+    model = structure.probe.model
+    if structure.series:
+        raise ModelError(f"{structure.series}, so rows cannot be drawn one by one. {remedy}")
+    for name in structure.rows.sites:
+        site = model.sites[name]
+        family: Any = site.family
+        if site.kind == "factor":
+            cause = "is a `factor`, which has no outcome to simulate"
+        elif name not in model.outcomes:
+            cause = "observes values that depend on latent variables"
+        elif "Censored" in family.__name__:
+            cause = "is censored, and the model does not say how censoring arises"
+        elif family.sample is dist.Distribution.sample:
+            cause = "has a distribution with no `sample` method"
+        elif site.scaled:
+            cause = "is weighted by `scale`, so its density is not that of an outcome"
+        elif model.known["masks"][name] is None:
+            cause = "has a mask that depends on latent variables"
+        else:
+            continue
+        raise ModelError(f"Site '{name}' {cause}. {remedy}")
+
+
+def rows_first(array: Any, rows: RowSite) -> Any:
+    return array[None] if rows.axis is None else jnp.moveaxis(array, rows.axis, 0)

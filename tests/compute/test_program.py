@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from numpyro_mgp.compute.tracing import Program, splits_by_row, take_row
+
+RNG = np.random.default_rng(0)
+X, GROUP = RNG.normal(size=(7, 3)), RNG.integers(3, size=7)
+THETA = np.array([0.5, -1, 2], np.float32)
+
+
+def test_programs_are_equal_when_only_their_data_differ():
+    def trace(X, power=2):
+        return Program.trace(lambda b: jax.nn.softplus(X @ b) ** power / X.std(), THETA).fold()
+
+    assert trace(X).graph == trace(X + 1).graph
+    assert trace(X).graph != trace(X, 3).graph
+    assert trace(X).graph != trace(X[1:]).graph
+    np.testing.assert_allclose(
+        trace(2 * X)(THETA), np.logaddexp(0, 2 * X @ THETA) ** 2 / (2 * X).std(), 1e-5
+    )
+
+
+def test_data_inside_a_loop_or_a_custom_derivative_is_never_stale():
+    def loop(c):
+        return lambda b: jax.lax.fori_loop(0, 2, lambda _, x: x * c, b)
+
+    def custom(c):
+        fn = jax.custom_jvp(lambda b: b * c)
+        fn.defjvp(lambda primals, tangents: (fn(*primals), tangents[0] * c))
+        return fn
+
+    gradient = jax.jit(lambda program: jax.grad(lambda b: program(b).sum())(THETA))
+    for c in (2 * THETA, 3 * THETA, np.float32(1.7), np.float32(2.9)):
+        np.testing.assert_allclose(gradient(Program.trace(loop(c), THETA)), c**2, 1e-6)
+        np.testing.assert_allclose(gradient(Program.trace(custom(c), THETA)), c, 1e-6)
+
+
+def test_folding_computes_preprocessing_once():
+    program = Program.trace(lambda b: (jnp.log(jnp.abs(X)) @ b, jnp.ones(2)), THETA).fold()
+    assert [op.primitive.name for op in program.graph.ops] == ["dot_general"]
+    assert program.constants[0] is None
+    np.testing.assert_array_equal(program.constants[1], [1, 1])
+
+
+ROW_WISE = {
+    "linear": lambda b: X @ b + b[0],
+    "softplus": lambda b: jax.nn.softplus(X @ b),
+    "gather": lambda b: jnp.where(GROUP > 0, b[GROUP], 1),
+    "softmax": lambda b: jax.nn.log_softmax(X * b),
+    "transposed": lambda b: (b[:, None] * X.T).T.sum(1),
+    "stacked": lambda b: jnp.stack([X @ b, X[:, 0] * b[1]], -1).reshape(7, 1, 2)[:, 0],
+    "einsum": lambda b: jnp.einsum("ni,nj,j->ni", X * b, X, b).cumsum(1),
+}
+MIXING = {
+    "centred": lambda b: X @ b - jnp.mean(X @ b),
+    "cumulative": lambda b: jnp.cumsum(X @ b),
+    "reversed": lambda b: (X @ b)[::-1] * (X @ b),
+    "shifted": lambda b: (X @ b)[1:] - (X @ b)[:-1],
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE | MIXING)
+def test_one_row_equals_that_row_of_the_whole(name):
+    fn = (ROW_WISE | MIXING)[name]
+    program = Program.trace(fn, THETA).fold()
+    one = jax.jit(lambda row: take_row(program, row, THETA))
+    for row, expected in enumerate(jax.jit(fn)(THETA)):
+        np.testing.assert_allclose(one(row), expected, rtol=1e-5, atol=1e-6)
+    assert splits_by_row(program) == (name in ROW_WISE)
+    if name in ROW_WISE:
+        ops = Program.trace(lambda b: take_row(program, 1, b), THETA).fold().graph
+        products = [op for op in ops.ops if op.primitive.name in ("dot_general", "mul", "gather")]
+        assert all(7 not in ops.avals[op.outputs[0]].shape for op in products)
