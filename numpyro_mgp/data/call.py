@@ -3,21 +3,27 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from numpyro_mgp.errors import DataError
 
+Model: TypeAlias = Callable[..., Any]
+# Whatever the user's model takes: arrays, lists, data frames, numbers, text or anything else.
+Argument: TypeAlias = Any
+Args: TypeAlias = tuple[Argument, ...]
+Kwargs: TypeAlias = Mapping[str, Argument]
+
 
 @dataclass(frozen=True)
 class Call:
     """A model and the arguments to call it with."""
 
-    model: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    model: Model
+    args: Args
+    kwargs: Kwargs
 
     def forms(self) -> Iterator["Call"]:
         """The call with its data converted, in each way that the model might expect.

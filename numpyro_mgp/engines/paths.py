@@ -14,6 +14,7 @@ from numpyro_mgp.compute.seeds import Seed, as_key, key_data
 from numpyro_mgp.engines.protocol import Future
 from numpyro_mgp.errors import check_memory
 from numpyro_mgp.jobs import Job
+from numpyro_mgp.resampling.units import Units
 from numpyro_mgp.resampling.urn import draw_rows, draw_shares
 
 _NUM_RECORDED = 41
@@ -73,6 +74,7 @@ class Paths:
     """A job's paths, each of ``num_steps`` single steps."""
 
     job: Job
+    units: Units
     num_steps: int
     width: int  # the values in the largest array that one path needs
     # The further steps for which `Inputs.shares` is wanted; it costs O(n) a path.
@@ -87,7 +89,7 @@ class Paths:
     @property
     def batch_size(self) -> int:
         """The bags in one block."""
-        bags = self.job.every
+        bags = self.job.bags_of(self.units)
         most = min(
             -(-bags.count // _MIN_TASKS), self.max_bags or chunk_size(len(bags.units.of_row))
         )

@@ -3,15 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from numpyro.infer import NUTS
-from numpyro.infer.mcmc import MCMCKernel
-
-from numpyro_mgp.data.call import Call
-from numpyro_mgp.errors import DataError, ModelError, check_count
-from numpyro_mgp.jobs.draws import Request
-from numpyro_mgp.mcmc.kernel import Settings
-from numpyro_mgp.mcmc.nuts import NutsSampler
-from numpyro_mgp.model.start import read_model
+from numpyro_mgp.errors import DataError
+from numpyro_mgp.jobs.sampler import Request
+from numpyro_mgp.mcmc.nuts import NUM_WARMUP, NutsSampler, check_nuts_options
+from numpyro_mgp.model.kernels import ModelOrKernel
 
 
 @dataclass(frozen=True)
@@ -28,27 +23,13 @@ class PosteriorPredictive:
             either way it is lengthened if the audit finds it too short.
     """
 
-    model: Any
+    model: ModelOrKernel
     _: KW_ONLY
-    num_warmup: int = 400
+    num_warmup: int = NUM_WARMUP
     burn_in: int | None = None
 
     def __post_init__(self) -> None:
-        check_count("num_warmup", self.num_warmup)
-        if self.burn_in is not None:
-            check_count("burn_in", self.burn_in, minimum=0)
-        Settings.from_kernel(self.kernel)
-
-    @property
-    def kernel(self) -> Any:
-        if isinstance(self.model, MCMCKernel):
-            return self.model
-        if not callable(self.model):
-            raise ModelError(
-                f"Expected a NumPyro model or a NUTS kernel, but got {self.model!r}. "
-                "Pass the model function itself."
-            )
-        return NUTS(self.model)
+        check_nuts_options(self.model, self.num_warmup, self.burn_in)
 
     def bind(self, request: Request, args: Any, kwargs: Any) -> NutsSampler:
         if not request.tail and request.horizon is None:
@@ -58,7 +39,4 @@ class PosteriorPredictive:
                 "`PosteriorPredictive` draws each limit at once, so it has no paths and no "
                 "horizon to check. Leave out `record_paths`."
             )
-        kernel = self.kernel
-        probe = read_model(Call(kernel.model, args, kwargs))
-        settings = Settings.from_kernel(kernel)
-        return NutsSampler(probe, request, settings, self.num_warmup, self.burn_in)
+        return NutsSampler.create(self.model, request, args, kwargs, self.num_warmup, self.burn_in)

@@ -18,8 +18,9 @@ from numpyro_mgp.engines.protocol import Engine, Future, Plan, defines
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
 from numpyro_mgp.functionals.population import apply_functionals, check_functionals
 from numpyro_mgp.jobs import Job, by_draw
-from numpyro_mgp.jobs.draws import Draws, Request
+from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.jobs.identity import split_programs
+from numpyro_mgp.jobs.sampler import Identity, Request
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.starvation import starved_column
 from numpyro_mgp.resampling.units import Design, Units, make_units
@@ -61,30 +62,33 @@ class EngineSampler:
             "num_parameters": 1 if covariates is None else covariates.shape[1],
         }
 
-    def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
+    @property
+    def copied_sites(self) -> tuple[str, ...]:
+        return ()
+
+    def starved(self, bags: Bags) -> str | None:
         covariates = self.plan.covariates
-        if weights != "auto":
-            return weights, "chosen by the user"
-        if covariates is None or starved_column(covariates, self.units.of_row, trial) is None:
-            return "multinomial", "every resample informs every parameter"
-        return "dirichlet", "resamples would leave a coefficient short of data"
+        if covariates is None or starved_column(covariates, self.units.of_row, bags) is None:
+            return None
+        return "a coefficient"
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         with _precision(engine := self.plan.engine):
             code, arrays = split_programs(self._one_path, *filter(None, [self._init]))
         # Plain Python cannot be traced, so it is known by its options and its bytecode.
         options = (vars(engine), getattr(engine.init, "__code__", None)) if engine.host_init else ()
         model = type(engine).__name__, code, jax.tree.structure(self._one_path.shapes)
-        return {"model": model, "data": (self.data, arrays), "settings": options}
+        return Identity(model, (self.data, arrays), options)
 
     def sample(self, job: Job) -> Draws:
         with _precision(self.plan.engine):
+            sampler = self
             if job.bags is None and self.plan.engine.host_init:
-                job = replace(job, sampler=replace(self, start=self._first_state(job.seed, 0)))
-            size = sum(x.size for x in jax.tree.leaves(job.sampler._one_path.shapes))
+                sampler = replace(self, start=self._first_state(job.seed, 0))
+            size = sum(x.size for x in jax.tree.leaves(sampler._one_path.shapes))
             check_memory(16 * job.total * size, "The draws", "Ask for fewer.")
-            results = job.map("Bags", _simulate, None, job.sampler._paths(job).batch_size)
+            results = job.map("Bags", _simulate, sampler, None, sampler._paths(job).batch_size)
         results = jax.tree.map(by_draw, results)
         self._check(results, job)
         data, leaves = self.data, jax.tree.leaves(self.data)
@@ -153,7 +157,7 @@ class EngineSampler:
         graph, (single, rest) = self._one_path.graph, self.steps
         width = max(graph.avals[v].size for v in graph.descendants(graph.inputs[-3:]))
         reads_shares = graph.inputs[-1] in graph.ancestors(graph.outputs)
-        return Paths(job, single, width, (rest or np.inf) if reads_shares else 0)
+        return Paths(job, self.units, single, width, (rest or np.inf) if reads_shares else 0)
 
     def _path(self, start: Any, inputs: Inputs) -> dict[str, Any]:
         engine, request, data, rest = self.plan.engine, self.request, self.data, self.steps[1]
@@ -183,7 +187,7 @@ class EngineSampler:
         engine = type(self.plan.engine).__name__
 
         def first_bags(bad: np.ndarray) -> list[int]:
-            return np.unique(np.nonzero(bad)[0] // job.num_draws + job.every.first)[:5].tolist()
+            return np.unique(np.nonzero(bad)[0] // job.num_draws + job.indices.start)[:5].tolist()
 
         for name, draws in results["estimate"].items():
             if bad := first_bags(~np.isfinite(draws)):
@@ -199,9 +203,8 @@ class EngineSampler:
             )
 
 
-def _simulate(job: Job, _: None) -> Callable[[list[int]], Any]:
-    sampler: EngineSampler = job.sampler
-    engine, bags = sampler.plan.engine, job.every
+def _simulate(sampler: EngineSampler, job: Job, _: None) -> Callable[[list[int]], Any]:
+    engine, bags = sampler.plan.engine, job.bags_of(sampler.units)
     with _precision(engine):
         paths, dtype = sampler._paths(job), float_dtype()
 

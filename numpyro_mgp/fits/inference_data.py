@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeAlias
 
 import arviz as az
 import numpy as np
@@ -10,6 +10,12 @@ import xarray as xr
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.jobs.draws import Draws, saved_name
+
+# An `xarray.DataTree` under ArviZ 1.x, and an `arviz.InferenceData` under 0.23.
+Fit: TypeAlias = Any
+# ArviZ's labels: each dimension's values, and each variable's dimensions.
+Coords: TypeAlias = Mapping[str, Any]
+Dims: TypeAlias = Mapping[str, Sequence[str]]
 
 FORMAT_VERSION = 1
 _SAMPLE_DIMS = ("chain", "draw")

@@ -10,11 +10,11 @@ import numpy as np
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import KEY, as_key
 from numpyro_mgp.compute.tracing import Program
-from numpyro_mgp.errors import ModelError, check_memory, warn
+from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.fitting.model_population import ModelPopulation, check_population
 from numpyro_mgp.functionals.population import apply_functionals
-from numpyro_mgp.jobs.draws import Request
 from numpyro_mgp.jobs.identity import split_programs
+from numpyro_mgp.jobs.sampler import Identity, Request
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.model.traced import without_nan
 from numpyro_mgp.resampling.bags import Bags
@@ -57,32 +57,19 @@ class BoundModel:
         }
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         model, functional = self.probe.model, self._functional_source
         code, data = split_programs(model.source, *filter(None, [functional]))
         names = list(model.sites), functional and list(functional.shapes)
         owners = self.structure.parameter_owners, self.structure.term_owners < 0
-        return {"model": (code, names), "data": data, "settings": owners}
+        return Identity((code, names), data, owners)
 
-    def choose_weights(self, weights: str, trial: Bags) -> tuple[str, str]:
-        local = self.structure.local_sites
-        if weights == "dirichlet" and local:
-            raise ModelError(
-                f"Sites {local} have values for each of the {self.units.kind}, and a "
-                'fractional weight cannot copy them. Use `weights="multinomial"`.'
-            )
-        if weights != "auto":
-            return weights, "chosen by the user"
-        site = self.starved_site(trial)
-        if site is None:
-            return "multinomial", "every resample informs every parameter"
-        if not local:
-            return "dirichlet", f"resamples would leave site '{site}' short of data"
-        warn(
-            f"Site '{site}' rests on so few {self.units.kind} that some bags have none of "
-            "them, and draw it from its prior. Pass `strata=` to keep some in every bag."
-        )
-        return "multinomial", f"sites {local} need whole copies"
+    @property
+    def copied_sites(self) -> list[str]:
+        return self.structure.local_sites
+
+    def starved(self, bags: Bags) -> str | None:
+        return (site := self.starved_site(bags)) and f"site '{site}'"
 
     def starved_site(self, bags: Bags) -> str | None:
         """A global latent site that the data inform but some of these bags would not."""
@@ -124,8 +111,7 @@ class BoundModel:
 
         weights = jax.ShapeDtypeStruct((structure.rows.count,), float_dtype())
         finite = None if self.request.tail else (weights, *self.simulated_shapes())
-        position = jax.ShapeDtypeStruct((model.size,), float_dtype())
-        return Program.trace(apply, position, KEY, weights, finite)
+        return Program.trace(apply, model.position_shape, KEY, weights, finite)
 
     def simulated_shapes(self) -> tuple[Any, Any]:
         return jax.ShapeDtypeStruct((self.request.horizon,), np.int32), None

@@ -1,6 +1,6 @@
 """From positions to the draws of a model's variables and functionals."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,12 +12,14 @@ from numpyro_mgp.compute.batching import stack
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import key_data
 from numpyro_mgp.compute.tracing import batch_size, map_in_batches
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import fingerprint
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.unit_scores import score_units, why_no_score
 from numpyro_mgp.functionals.population import check_functionals
 from numpyro_mgp.jobs import Job, by_draw
 from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.jobs.tasks import Batch
 from numpyro_mgp.model import supports
 from numpyro_mgp.resampling.small_sample import too_small
 from numpyro_mgp.resampling.urn import draw_shares
@@ -25,6 +27,7 @@ from numpyro_mgp.structure.influence import prior_pull
 
 
 def report(
+    sampler: BoundModel,
     job: Job,
     positions: np.ndarray,
     stats: Mapping[str, np.ndarray],
@@ -32,14 +35,15 @@ def report(
     simulated: Mapping[str, Any] | None = None,
 ) -> Draws:
     """``simulated`` has the "rows" that each path added and, if it has them, their "outcomes"."""
-    sampler: BoundModel = job.sampler
     model, positions = sampler.probe.model, positions.astype(float_dtype())
     values, terms = map_in_batches(sampler.outputs, len(positions), lambda i: (positions[i],))
     posterior = {name: values[name] for name in model.sites if name in values}
     if sampler.functional is not None:
-        context = {"positions": positions, "simulated": simulated, "first": job.every.first}
+        context = {"positions": positions, "simulated": simulated, "first": job.indices.start}
         size = max(batch_size(sampler.functional) // job.num_draws, 1)
-        functionals = jax.tree.map(by_draw, job.map("Functionals", _functionals, context, size))
+        functionals = jax.tree.map(
+            by_draw, job.map("Functionals", _functionals, sampler, context, size)
+        )
         check_functionals(functionals)
         posterior |= functionals
     draws = Draws(
@@ -51,7 +55,7 @@ def report(
         {**attrs, "inputs": fingerprint.to_attr(model.given)},
         variable_attrs=_variable_attrs(sampler, positions, values),
     )
-    return _with_bag_reports(job, positions, draws) if job.bags else draws
+    return _with_bag_reports(sampler, job, positions, draws) if job.bags else draws
 
 
 def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Any) -> dict[str, Any]:
@@ -74,16 +78,16 @@ def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Any) -> 
     return attrs
 
 
-def _with_bag_reports(job: Job, positions: np.ndarray, draws: Draws) -> Draws:
+def _with_bag_reports(sampler: BoundModel, job: Job, positions: np.ndarray, draws: Draws) -> Draws:
     """Add what `tighten` and `oob_score` need to know of the model."""
-    structure, sizes, bags = job.sampler.structure, job.sampler.sizes, job.every
+    structure, sizes, bags = sampler.structure, sampler.sizes, job.bags_of(sampler.units)
     freedom = len(positions) - bags.count
     if 0 < sizes["num_parameters"] < freedom and not too_small(sizes):
         by_bag = job.by_bag(positions[:, structure.parameter_owners < 0])
         within = by_draw(by_bag - by_bag.mean(1, keepdims=True))
         root = np.linalg.qr(within.astype(float) / np.sqrt(freedom), mode="r").T
         draws = draws.with_attrs(**prior_pull(structure, positions.mean(0, float), root).attrs)
-    if not job.sampler.request.log_likelihood:
+    if not sampler.request.log_likelihood:
         return draws
     if reason := why_no_score(structure, bags):
         return draws.with_attrs(out_of_bag_reason=reason)
@@ -91,8 +95,9 @@ def _with_bag_reports(job: Job, positions: np.ndarray, draws: Draws) -> Draws:
     return replace(draws, tables={"out_of_bag": table})
 
 
-def _functionals(job: Job, context: Any) -> Callable[[list[int]], Any]:
-    sampler, bags, dtype = job.sampler, job.every, float_dtype()
+def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:
+    assert sampler.functional is not None
+    bags, dtype = job.bags_of(sampler.units), float_dtype()
     program, units, simulated = sampler.functional, sampler.units, context["simulated"]
 
     def inputs(draw: int, counts: np.ndarray) -> Any:

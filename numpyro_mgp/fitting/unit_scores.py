@@ -18,7 +18,7 @@ _LOCAL_DRAWS = 64  # of a new group's latents, for each posterior draw
 
 def why_no_score(structure: Structure, bags: Bags) -> str | None:
     model = structure.probe.model
-    if bags.weights == "dirichlet":
+    if not bags.weighting.whole:
         return 'Dirichlet weights leave no unit out. Pass `weights="multinomial"`.'
     if (structure.units.block_size or 1) > 1:
         return "A series' left-out rows depend on their neighbours in the bag. Forecast instead."

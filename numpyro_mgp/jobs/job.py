@@ -1,52 +1,68 @@
-"""One run of a sampler."""
+"""One run: how many draws, on which bags, from which seed, and where."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from numpyro_mgp.compute.seeds import Seed
-from numpyro_mgp.jobs.tasks import Stage, Tasks
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.jobs.tasks import Batch, Tasks
 from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.units import Units
+
+Owner = TypeVar("Owner")
 
 
 @dataclass(frozen=True)
 class Job:
     """``num_draws`` for each bag or, if ``bags`` is None, for the data as they are."""
 
-    sampler: Any
     seed: Seed
     bags: Bags | None
     num_draws: int
     tasks: Tasks = field(default_factory=Tasks)
 
     @property
-    def every(self) -> Bags:
-        """The bags, of which the data as they are count as one."""
-        return self.bags or Bags(self.sampler.units, self.seed)
+    def indices(self) -> range:
+        """Those of the bags, of which the data as they are count as one."""
+        return self.bags.indices if self.bags else range(1)
 
     @property
     def total(self) -> int:
-        return self.num_draws * (self.bags.count if self.bags else 1)
+        return self.num_draws * len(self.indices)
 
-    def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        return self.tasks.once(name, compute)
+    def bags_of(self, units: Units) -> Bags:
+        """The bags, or one that holds each of these units once."""
+        return self.bags or Bags(units, self.seed)
 
     def map(
         self,
         label: str,
-        stage: Stage,
-        context: Any = None,
+        stage: Callable[[Owner, "Job", Tree], Batch],
+        sampler: Owner,
+        context: Tree = None,
         batch_size: int = 1,
         bags: Sequence[int] | None = None,
-    ) -> Any:
-        """A stage's results by bag, for all of them by default. See `Tasks.map`."""
-        items = self.every.indices if bags is None else bags
-        return self.tasks.map(label, stage, self, context, items, batch_size)
+    ) -> Tree:
+        """A stage's results by bag, for all of them by default. See `Tasks.map`.
+
+        On a worker, the stage is given the worker's own sampler and job.
+        """
+        items = self.indices if bags is None else bags
+        unpacked = partial(_unpack, stage)
+        return self.tasks.map(label, unpacked, (sampler, self), context, items, batch_size)
 
     def by_bag(self, draws: np.ndarray) -> np.ndarray:
         return draws.reshape(len(draws) // self.num_draws, self.num_draws, *draws.shape[1:])
+
+
+def _unpack(
+    stage: Callable[[Owner, Job, Tree], Batch], subject: tuple[Owner, Job], context: Tree
+) -> Batch:
+    return stage(*subject, context)
 
 
 def by_draw(array: np.ndarray) -> np.ndarray:

@@ -14,12 +14,15 @@ import numpy as np
 
 from numpyro_mgp.compute.batching import concatenate
 from numpyro_mgp.compute.runtime import current_device, on_accelerator, parallel_map, progress
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import DataError, check_count, collected_warnings, warn
 from numpyro_mgp.jobs.checkpoint import Checkpoint
 from numpyro_mgp.jobs.remote import Remote, check_executor
 
-# Takes a subject and a context, and gives a function from a list of items to arrays by item.
-Stage = Callable[[Any, Any], Callable[[list[int]], Any]]
+# From a list of items to dicts of arrays by item.
+Batch = Callable[[list[int]], Tree]
+# Makes a batch function, once in each place, from a subject and a context.
+Stage = Callable[[Any, Tree], Batch]
 
 _NUM_CHUNKS = 50  # enough to balance workers, and few enough that each is worth a file
 

@@ -1,7 +1,7 @@
 """One bag's chain: it borrows the pilot's tuning, and warms up afresh if that will not do."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.mcmc.chain import Chain, ChainDraws, run_together
 from numpyro_mgp.mcmc.convergence import autocorrelation_time, features, r_hat
+from numpyro_mgp.mcmc.kernel import Settings
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.mcmc.pilot import Pilot
 from numpyro_mgp.resampling.bags import Bags
@@ -21,6 +22,15 @@ _OWN_WARMUP = 150
 _AUDIT_DRAWS = 150
 
 
+class DensitySource(Protocol):
+    """What the chains need of the sampler that runs them."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def densities(self, decentred: bool, bagged: bool) -> Densities: ...
+
+
 class Schedule(NamedTuple):
     burn_in: int
     thinning: int
@@ -29,7 +39,7 @@ class Schedule(NamedTuple):
 
 
 def tuning_from(seed: Seed, pilot: Pilot) -> dict[str, Any]:
-    """All that the bags borrow, as plain values that can be sent and saved."""
+    """All that the bags and their audit need of the pilot, as values to send and save."""
     # Chains that disagree may have switched labels, so bags then start from one.
     best = pilot.heaviest
     trace = pilot.pooled() if pilot.converged else pilot.traces[best]
@@ -37,6 +47,7 @@ def tuning_from(seed: Seed, pilot: Pilot) -> dict[str, Any]:
     template = template.run(seed.generator(), 1, burn_in=60)[0]
     # The gradient's variance is the curvature with all other coordinates fixed.
     curvature = trace.gradients[:, : len(pilot.densities.owners)].var(0)
+    parameters = pilot.features[..., :-1]
     return {
         "metric": template.metric._asdict(),
         "step_size": template.step_size,
@@ -44,6 +55,11 @@ def tuning_from(seed: Seed, pilot: Pilot) -> dict[str, Any]:
         "starts": trace.positions,
         "conditional_scale": np.where(curvature > 0, curvature, 1) ** -0.5,
         "reference": pilot.densities.reference,
+        "converged": pilot.converged,
+        "time": pilot.autocorrelation_time,
+        "parameter_time": pilot.thinning * autocorrelation_time(parameters),
+        "mean": parameters.mean((0, 1)),
+        "sd": parameters.std((0, 1)),
     }
 
 
@@ -60,15 +76,16 @@ class BagChains:
     width: int  # the bags that advance in one compiled call
 
     @classmethod
-    def create(cls, job: Job, context: Any) -> "BagChains":
+    def create(cls, sampler: DensitySource, job: Job, context: Any) -> "BagChains":
+        assert job.bags is not None
         tuning, schedule = context["tuning"], Schedule(**context["schedule"])
-        sampler, metric = job.sampler, Metric(**tuning["metric"])
+        metric = Metric(**tuning["metric"])
         densities = sampler.densities(tuning["decentred"], True).centred_at(tuning["reference"])
         step = tuning["step_size"], tuning["target_accept_prob"]
         template = Chain(sampler.settings, densities(), metric, metric.centre, *step)
         borrowed = template, tuning["starts"], tuning["conditional_scale"]
         seed = job.seed["bags", schedule.attempt]
-        return cls(densities, job.every, *borrowed, job.num_draws, schedule, seed, context["width"])
+        return cls(densities, job.bags, *borrowed, job.num_draws, schedule, seed, context["width"])
 
     def fit(self, members: list[int]) -> list[dict[str, Any]]:
         """Each bag's draws, and the features of its first draw and of a spare last one."""

@@ -1,19 +1,17 @@
 """BayesBag: short chains on every bag, audited and redone as needed."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from numpyro_mgp.compute import runtime
-from numpyro_mgp.compute.batching import chunk_size, stack
-from numpyro_mgp.compute.seeds import Seed
+from numpyro_mgp.compute.batching import stack
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.jobs import Job, by_draw
-from numpyro_mgp.mcmc.bag_chains import MIN_BURN_IN, BagChains, Schedule, tuning_from
-from numpyro_mgp.mcmc.convergence import autocorrelation_time, drift
-from numpyro_mgp.mcmc.pilot import Pilot
+from numpyro_mgp.jobs.tasks import Batch
+from numpyro_mgp.mcmc.bag_chains import MIN_BURN_IN, BagChains, DensitySource, Schedule
+from numpyro_mgp.mcmc.convergence import drift
 
 _MAX_BURN_IN = 400
 _AUDIT_R_HAT = 1.2  # two short chains that agree reach 1.1 by chance
@@ -22,35 +20,26 @@ _MAX_THINNING = 10
 _NUM_ROUNDS = 3
 
 
-def summarise(seed: Seed, pilot: Pilot) -> dict[str, Any]:
-    """What the bags and their audit need of the pilot."""
-    parameters = pilot.features[..., :-1]
-    return tuning_from(seed, pilot) | {
-        "converged": pilot.converged,
-        "time": pilot.autocorrelation_time,
-        "parameter_time": pilot.thinning * autocorrelation_time(parameters),
-        "mean": parameters.mean((0, 1)),
-        "sd": parameters.std((0, 1)),
-    }
-
-
 def sample_bags(
-    job: Job, tuning: dict[str, Any], burn_in: int | None
+    sampler: DensitySource, job: Job, tuning: dict[str, Any], burn_in: int | None, width: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray], dict[str, Any]]:
-    """Positions and statistics for every bag's draws in turn, and the audit's findings."""
+    """Positions and statistics for every bag's draws in turn, and the audit's findings.
+
+    ``width`` bags advance in one compiled call, and all wait for the longest trajectory.
+    """
     schedule = safe = _schedule(tuning, tuning["time"])
     if burn_in is not None:
         schedule = safe._replace(burn_in=int(burn_in))
-    width, indices = _width(job), np.array(job.every.indices)
+    indices = np.array(job.indices)
     # A pilot that never converged has no tuning to trust, so each bag has its own at once.
     schedule = schedule._replace(shared=tuning["converged"])
     for attempt in range(_NUM_ROUNDS):
         schedule = schedule._replace(attempt=attempt)
         context = {"tuning": tuning, "schedule": schedule._asdict(), "width": width}
-        fits = job.map("Bags", _fits, context, width)
+        fits = job.map("Bags", _fits, sampler, context, width)
         first, last = (_with_distance(tuning, x) for x in fits["features"].swapaxes(0, 1))
         audited = indices[_extremes(fits, last[:, -1])].tolist()
-        audits = job.map("Audit", _audits, context, bags=audited)
+        audits = job.map("Audit", _audits, sampler, context, bags=audited)
         time, disagreement = audits["time"].max(), audits["r_hat"].max()
         drifting = drift(first, last)
         # Two autocorrelation times leave about 2% of the start's pull.
@@ -81,20 +70,14 @@ def sample_bags(
     return positions, stats, attrs
 
 
-def _fits(job: Job, context: Any) -> Callable[[list[int]], Any]:
-    chains = BagChains.create(job, context)
+def _fits(sampler: DensitySource, job: Job, context: Tree) -> Batch:
+    chains = BagChains.create(sampler, job, context)
     return lambda members: stack(chains.fit(members))
 
 
-def _audits(job: Job, context: Any) -> Callable[[list[int]], Any]:
-    chains = BagChains.create(job, context)
+def _audits(sampler: DensitySource, job: Job, context: Tree) -> Batch:
+    chains = BagChains.create(sampler, job, context)
     return lambda members: stack(list(map(chains.audit, members)))
-
-
-def _width(job: Job) -> int:
-    """The bags in one compiled call. All wait for the longest trajectory among them."""
-    terms = job.sampler.probe.model.terms
-    return min(chunk_size(terms.size), 64) if runtime.on_accelerator() else 1
 
 
 def _schedule(tuning: dict[str, Any], time: float) -> Schedule:

@@ -12,14 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpyro.infer import HMC, NUTS, init_to_uniform
+from numpyro.infer import HMC, init_to_uniform
 from numpyro.infer.hmc import hmc
-from numpyro.infer.hmc_util import dual_averaging
 
 from numpyro_mgp.compute.runtime import jit
 from numpyro_mgp.compute.seeds import as_key
-from numpyro_mgp.errors import ModelError
 from numpyro_mgp.mcmc.metric import Metric
+from numpyro_mgp.model.numpyro_internals import dual_averaging, kernel_option
 
 BUFFER = 32  # draws that one call can return
 _EARLY_DEPTH = 6  # long trajectories are wasted until the metric is roughly right
@@ -45,24 +44,20 @@ class Settings:
 
     @classmethod
     def from_kernel(cls, kernel: HMC) -> "Settings":
-        if type(kernel) not in (HMC, NUTS) or kernel.model is None:
-            raise ModelError(
-                f"{type(kernel).__name__} is not a NUTS or HMC kernel built from a model, "
-                "so its rows cannot be found. Pass the model, or `NUTS(model)`."
-            )
-        depth, strategy = kernel._max_tree_depth, kernel._init_strategy
+        option = partial(kernel_option, kernel)
+        depth, strategy = option("max_tree_depth"), option("init_strategy")
         return cls(
-            kernel._algo,
+            option("algo"),
             depth if isinstance(depth, tuple) else (min(depth, _EARLY_DEPTH), depth),
-            kernel._num_steps,
-            kernel._trajectory_length,
-            kernel._kinetic_fn,
-            kernel._forward_mode_differentiation,
-            kernel._target_accept_prob,
-            float(kernel._step_size),
-            kernel._adapt_step_size,
-            kernel._adapt_mass_matrix,
-            kernel._inverse_mass_matrix,
+            option("num_steps"),
+            option("trajectory_length"),
+            option("kinetic_fn"),
+            option("forward_mode_differentiation"),
+            option("target_accept_prob"),
+            float(option("step_size")),
+            option("adapt_step_size"),
+            option("adapt_mass_matrix"),
+            option("inverse_mass_matrix"),
             None if strategy is init_to_uniform else strategy,
         )
 

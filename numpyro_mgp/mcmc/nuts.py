@@ -6,25 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_mgp.compute.batching import concatenate
+from numpyro_mgp.compute import runtime
+from numpyro_mgp.compute.batching import chunk_size, concatenate
 from numpyro_mgp.compute.runtime import parallel_map
-from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
+from numpyro_mgp.data.call import Args, Call, Kwargs
+from numpyro_mgp.errors import DataError, ModelError, check_count, check_memory, warn
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Draws
-from numpyro_mgp.mcmc.bagged import sample_bags, summarise
+from numpyro_mgp.jobs.sampler import Identity, Request
+from numpyro_mgp.mcmc.bag_chains import tuning_from
+from numpyro_mgp.mcmc.bagged import sample_bags
 from numpyro_mgp.mcmc.centring import Decentred, decentre
 from numpyro_mgp.mcmc.kernel import Settings
 from numpyro_mgp.mcmc.pilot import NUM_CHAINS, Pilot, PilotRun
+from numpyro_mgp.model.kernels import ModelOrKernel, as_kernel
+from numpyro_mgp.model.start import read_model
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.urn import draw_rows
 from numpyro_mgp.structure.density import Densities
 from numpyro_mgp.structure.rows import find_rows
 
+NUM_WARMUP = 400
 _PILOT_DRAWS = 250
 _DIFFICULT = 6.0  # an easy posterior has an autocorrelation time near 3
 _MAX_DIVERGENT = 0.01  # of transitions
+
+
+def check_nuts_options(model: ModelOrKernel, num_warmup: int, burn_in: int | None) -> None:
+    as_kernel(model)
+    check_count("num_warmup", num_warmup)
+    if burn_in is not None:
+        check_count("burn_in", burn_in, minimum=0)
 
 
 @dataclass(frozen=True)
@@ -33,23 +47,40 @@ class NutsSampler(BoundModel):
     num_warmup: int
     burn_in: int | None
 
+    @classmethod
+    def create(
+        cls,
+        model: ModelOrKernel,
+        request: Request,
+        args: Args,
+        kwargs: Kwargs,
+        num_warmup: int,
+        burn_in: int | None,
+    ) -> "NutsSampler":
+        kernel = as_kernel(model)
+        probe = read_model(Call(kernel.model, args, kwargs))
+        return cls(probe, request, Settings.from_kernel(kernel), num_warmup, burn_in)
+
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         parts = super().identity
-        return parts | {
-            "settings": (parts["settings"], self.settings, self.num_warmup, self.burn_in)
-        }
+        return parts._replace(
+            settings=(parts.settings, self.settings, self.num_warmup, self.burn_in)
+        )
 
     def sample(self, job: Job) -> Draws:
-        return report(job, *self.positions(job), self._simulated(job))
+        return report(self, job, *self.positions(job), self._simulated(job))
 
     def positions(self, job: Job) -> tuple[Any, Any, Any]:
         """The draws on the unconstrained scale, their statistics and the run's attributes."""
         self.check_size(job.total)
         attrs: dict[str, Any]
         if job.bags:
-            tuning = job.once("pilot", lambda: self._tuning(job))
-            positions, stats, attrs = sample_bags(job, tuning, self.burn_in)
+            tuning = job.tasks.once("pilot", lambda: self._tuning(job))
+            width = (
+                min(chunk_size(self.probe.model.terms.size), 64) if runtime.on_accelerator() else 1
+            )
+            positions, stats, attrs = sample_bags(self, job, tuning, self.burn_in, width)
             decentred, target = tuning["decentred"], tuning["target_accept_prob"]
         else:
             pilot, decentred = self._pilot(job)
@@ -97,7 +128,7 @@ class NutsSampler(BoundModel):
 
     def _tuning(self, job: Job) -> dict[str, Any]:
         pilot, decentred = self._pilot(job)
-        return summarise(job.seed["tune"], pilot) | {"decentred": decentred}
+        return tuning_from(job.seed["tune"], pilot) | {"decentred": decentred}
 
     def _pilot(self, job: Job) -> tuple[Pilot, bool]:
         """The full-data fit, and whether the model's non-centred form sampled better."""
@@ -120,7 +151,7 @@ class NutsSampler(BoundModel):
         horizon = self.request.horizon
         if self.request.tail or not self.request.functionals or horizon is None:
             return None
-        bags = job.every
+        bags = job.bags_of(self.units)
         check_memory(32 * job.total * horizon, "The paths", "Shorten `horizon`.")
 
         def rows(bag: int) -> np.ndarray:

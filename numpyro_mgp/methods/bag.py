@@ -15,16 +15,19 @@ from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import DataError, check_count, check_memory
 from numpyro_mgp.fits.inference_data import to_inference_data
 from numpyro_mgp.jobs import Job, Placement
-from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.identity import check_same, digest
+from numpyro_mgp.jobs.sampler import Sampler
 from numpyro_mgp.methods.adjusted import Adjusted
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.extension import Earlier
 from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.choice import choose_weighting
 from numpyro_mgp.resampling.units import DataSites, Design
+from numpyro_mgp.resampling.weights import WEIGHTINGS, Multinomial
 
-_WEIGHTS = ("auto", "multinomial", "dirichlet")
+_WEIGHTS = ("auto", *WEIGHTINGS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +67,15 @@ class Bagged:
 
     def sample(self, seed: Seed, args: Any, kwargs: Any, earlier: Earlier | None = None) -> Draws:
         first = earlier.num_bags if earlier else 0
-        job, identity, attrs = self._bind(seed, first, args, kwargs)
+        sampler, job, identity, attrs = self._bind(seed, first, args, kwargs)
         if earlier:
             remedy = "Pass the method and the arguments that made it."
             check_same(earlier.identity, identity, "The fit", remedy)
         portable = replace(self, placement=Placement())
         recipe = partial(portable._bind_again, identity, seed, first, args, kwargs)
         with self.placement.open(recipe, identity, self.method.progress_bar) as tasks:
-            draws = job.sampler.sample(replace(job, tasks=tasks))
-        index = np.repeat(job.every.indices, self.draws_per_bag)
+            draws = sampler.sample(replace(job, tasks=tasks))
+        index = np.repeat(job.indices, self.draws_per_bag)
         return replace(draws, sample_stats={"bag": index, **draws.sample_stats}).with_attrs(
             **self.method.labels(True),
             num_bags=self.num_bags,
@@ -81,34 +84,37 @@ class Bagged:
             identity=json.dumps(identity),
         )
 
-    def _bind(self, seed: Seed, first: int, args: Any, kwargs: Any) -> tuple[Job, Any, Any]:
-        """The job, the digests that tell it from any other, and its attributes."""
+    def _bind(
+        self, seed: Seed, first: int, args: Any, kwargs: Any
+    ) -> tuple[Sampler, Job, dict[str, str], Attrs]:
+        """The sampler, its job, the digests that tell them from any other, and attributes."""
         request = replace(self.method.request(), design=self.design)
         sampler = self.method.bind(request, args, kwargs)
         units = sampler.units
-        # The choice of weights depends on the data alone, not on the key.
-        trial = Bags(units, Seed((0,)), self.num_bags - first, "multinomial", self.size, first)
+        trial = Bags(units, Seed((0,)), self.num_bags - first, Multinomial(), self.size, first)
         if trial.quotas.min() < 1:
             raise DataError(f"`size` is {self.size}, which leaves a stratum empty. Raise it.")
-        weights, reason = sampler.choose_weights(self.weights, trial)
-        bags = replace(trial, seed=seed["weights"], weights=weights)
-        size, parts = self.size or units.count, sampler.identity
+        weighting, reason = choose_weighting(
+            self.weights, trial, sampler.copied_sites, sampler.starved
+        )
+        bags = replace(trial, seed=seed["weights"], weighting=weighting)
+        weights, size, parts = weighting.name, self.size or units.count, sampler.identity
         settings = self.method.labels(True), self.draws_per_bag, weights, size, float_dtype()
         identity = {
             "key": json.dumps(seed.path),
-            "model": digest(parts["model"]),
-            "data": digest(parts["data"]),
+            "model": digest(parts.model),
+            "data": digest(parts.data),
             "units": digest((units.of_row, units.strata, units.block_size)),
-            "settings": digest((settings, request.settings, parts["settings"])),
+            "settings": digest((settings, request.settings, parts.settings)),
         }
         attrs = {"weights": weights, "weights_reason": reason, "size": size, **sampler.sizes}
-        return Job(sampler, seed["bagged"], bags, self.draws_per_bag), identity, attrs
+        return sampler, Job(seed["bagged"], bags, self.draws_per_bag), identity, attrs
 
-    def _bind_again(self, expected: Any, *arguments: Any) -> Job:
-        job, identity, _ = self._bind(*arguments)
+    def _bind_again(self, expected: Any, *arguments: Any) -> tuple[Sampler, Job]:
+        sampler, job, identity, _ = self._bind(*arguments)
         remedy = "Restart the workers with the same code and package versions."
         check_same(identity, expected, "What a worker traced", remedy)
-        return replace(job, tasks=replace(job.tasks, progress_bar=False))
+        return sampler, replace(job, tasks=replace(job.tasks, progress_bar=False))
 
     def _labelled(self, draws: Draws) -> Any:
         return to_inference_data(draws, self.num_chains, self.method.coords, self.method.dims)

@@ -11,7 +11,8 @@ from numpyro_mgp.errors import DataError, check_count
 from numpyro_mgp.fits.inference_data import to_inference_data
 from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs import Job, Tasks
-from numpyro_mgp.jobs.draws import Draws, Request, Sampler
+from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.jobs.sampler import Request, Sampler
 from numpyro_mgp.resampling.units import DataSites
 
 
@@ -35,7 +36,7 @@ class Method(ABC):
 
     def sample(self, seed: Seed, args: Any, kwargs: Any) -> Draws:
         sampler = self.bind(self.request(), args, kwargs)
-        job = Job(sampler, seed, None, self.num_samples, Tasks(self.progress_bar))
+        job = Job(seed, None, self.num_samples, Tasks(self.progress_bar))
         return sampler.sample(job).with_attrs(**self.labels(False))
 
     def _request(

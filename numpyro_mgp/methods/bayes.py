@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from numpyro_mgp.engines import PosteriorPredictive
 from numpyro_mgp.functionals import Functional
-from numpyro_mgp.jobs.draws import Request, Sampler
+from numpyro_mgp.jobs.sampler import Request
+from numpyro_mgp.mcmc.nuts import NUM_WARMUP, NutsSampler, check_nuts_options
 from numpyro_mgp.methods.base import Method
+from numpyro_mgp.model.kernels import ModelOrKernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,24 +26,21 @@ class Bayes(Method):
         progress_bar: by default, a bar appears once a stage has taken two seconds.
     """
 
-    model: Any
+    model: ModelOrKernel
     _: KW_ONLY
     functional: Functional | Sequence[Functional] | None = None
-    num_warmup: int = PosteriorPredictive.num_warmup
+    num_warmup: int = NUM_WARMUP
     burn_in: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._engine()
-
-    def _engine(self) -> PosteriorPredictive:
-        return PosteriorPredictive(self.model, num_warmup=self.num_warmup, burn_in=self.burn_in)
+        check_nuts_options(self.model, self.num_warmup, self.burn_in)
 
     def request(self) -> Request:
         return self._request(self.functional)
 
-    def bind(self, request: Request, args: Any, kwargs: Any) -> Sampler:
-        return self._engine().bind(request, args, kwargs)
+    def bind(self, request: Request, args: Any, kwargs: Any) -> NutsSampler:
+        return NutsSampler.create(self.model, request, args, kwargs, self.num_warmup, self.burn_in)
 
     def labels(self, bagged: bool) -> dict[str, Any]:
         return {"method": "BayesBag" if bagged else "Bayes"}

@@ -14,6 +14,7 @@ from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.methods.bag import Bagged, bag
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.mgp import MGP, AnyEngine
+from numpyro_mgp.model.kernels import model_of
 
 _SHARED = ("num_samples", "log_likelihood", "data_sites", "global_sites", "progress_bar")
 
@@ -81,6 +82,6 @@ def compare(
     """
     bagged = bag(Bayes(model, functional=functional, log_likelihood=log_likelihood), **bag_options)
     bayes = replace(bagged.method, num_samples=bagged.num_bags * bagged.draws_per_bag)
-    default = Parametric(PosteriorPredictive(model).kernel.model, strict=True)
+    default = Parametric(model_of(model), strict=True)
     martingale = MGP(engine or default, functional, **{k: getattr(bayes, k) for k in _SHARED})
     return Comparison(replace(bagged, method=bayes), martingale, falls_back=engine is None)

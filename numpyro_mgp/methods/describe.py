@@ -3,12 +3,13 @@
 from typing import Any
 
 from numpyro_mgp.data.call import Call
-from numpyro_mgp.engines import Engine, PosteriorPredictive
+from numpyro_mgp.engines import Engine
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.methods.adjusted import Adjusted
 from numpyro_mgp.methods.bag import Bagged
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
+from numpyro_mgp.model.kernels import model_of
 from numpyro_mgp.model.start import read_model
 from numpyro_mgp.resampling.units import Design
 from numpyro_mgp.structure.description import Description
@@ -28,6 +29,6 @@ def describe(model: Any, /, *args: Any, **kwargs: Any) -> Description:
     owner: Any = getattr(method, "engine", method)
     if isinstance(owner, Engine):
         raise ModelError(f"{type(owner).__name__} has no sites. Pass a NumPyro model.")
-    probe = read_model(Call(PosteriorPredictive(owner.model).kernel.model, args, kwargs))
+    probe = read_model(Call(model_of(owner.model), args, kwargs))
     structure = find_structure(probe, design, method.data_sites, method.global_sites)
     return Description.of(structure)

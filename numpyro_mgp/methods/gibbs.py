@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numpyro_mgp.errors import check_positive
-from numpyro_mgp.jobs.draws import Request
+from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.methods.bayes import Bayes
 
 

@@ -8,7 +8,7 @@ from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
 from numpyro_mgp.engines.runner import EngineSampler
 from numpyro_mgp.errors import ModelError, check_count
 from numpyro_mgp.functionals import Functional
-from numpyro_mgp.jobs.draws import Request, Sampler
+from numpyro_mgp.jobs.sampler import Request, Sampler
 from numpyro_mgp.methods.base import Method
 
 AnyEngine = Parametric | PosteriorPredictive | Engine

@@ -16,6 +16,7 @@ from numpyro_mgp.methods.adjusted import Adjusted, check_prior
 from numpyro_mgp.resampling import small_sample
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.units import Units
+from numpyro_mgp.resampling.weights import Multinomial
 from numpyro_mgp.structure.influence import prior_pull, scores
 from numpyro_mgp.structure.owners import Structure
 
@@ -39,14 +40,16 @@ class Sandwich(Adjusted):
         values = sizes["num_parameters"] * len(structure.term_owners)
         check_memory(48 * values, "The scores", "Use `tighten` on a bagged fit.")
         count = max(self.num_samples, _MIN_DRAWS, _DRAWS_PER_PARAMETER * sizes["num_parameters"])
-        job = Job(sampler, seed, None, count, Tasks(self.progress_bar))
+        job = Job(seed, None, count, Tasks(self.progress_bar))
         positions, stats, attrs = sampler.positions(job)
         positions, prior = _adjust(structure, positions, small_sample.inflation(sizes))
         check_prior(prior)
         kept = np.arange(self.num_samples) * count // self.num_samples
         # The energies belong to the draws as they were.
         stats = {name: x[kept] for name, x in stats.items() if name not in ("lp", "energy")}
-        draws = report(replace(job, num_draws=self.num_samples), positions[kept], stats, attrs)
+        draws = report(
+            sampler, replace(job, num_draws=self.num_samples), positions[kept], stats, attrs
+        )
         return draws.without_role("local").with_attrs(method="Sandwich", **sizes, **prior)
 
 
@@ -96,7 +99,7 @@ def _check_regular(sampler: Any) -> None:
                 f"The support of site '{name}' depends on the parameters, so its scores do not "
                 "show their sampling variance. Use `bag`."
             )
-    if name := sampler.starved_site(Bags(sampler.units, Seed((0,)), weights="multinomial")):
+    if name := sampler.starved_site(Bags(sampler.units, Seed((0,)), weighting=Multinomial())):
         raise ModelError(
             f"Some values of site '{name}' rest on a handful of {sampler.units.kind}, so their "
             f"sandwich variance would be far too small. {_REMEDY}"

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.contrib.control_flow.scan import scan_wrapper
-from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import Messenger
 
 from numpyro_mgp.data.call import Call
@@ -18,6 +16,7 @@ from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.functionals.population import NUM_REPLICATES
 from numpyro_mgp.model import families
 from numpyro_mgp.model.negative_binomial import streamlined
+from numpyro_mgp.model.numpyro_internals import is_from_control_flow, mask_in, starts_scan
 
 Message = dict[str, Any]
 
@@ -52,9 +51,9 @@ class _Control(Messenger):
                 "the data. Remove `subsample_size`."
             )
         if msg["type"] == "control_flow":
-            self.in_scan = msg["fn"] is scan_wrapper
+            self.in_scan = starts_scan(msg)
         elif "name" in msg:
-            msg["in_scan"] = self.in_scan and msg.get("_control_flow_done", False)
+            msg["in_scan"] = self.in_scan and is_from_control_flow(msg)
 
 
 def trace_model(
@@ -106,7 +105,7 @@ def read_site(msg: Message) -> Site:
     outer, masks = fn, []
     while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
         if isinstance(fn, dist.MaskedDistribution):
-            masks.append((fn._mask, fn.event_dim))
+            masks.append((mask_in(fn), fn.event_dim))
         fn = fn.base_dist
 
     def widen(array: Any, event_dim: int) -> Any:
@@ -158,7 +157,7 @@ def log_jacobian(site: Site, unconstrained: jax.Array) -> jax.Array:
     """The change-of-variables term of a latent site, in the shape of its terms."""
     transform = dist.biject_to(site.base.support)
     terms = transform.log_abs_det_jacobian(unconstrained, site.value)
-    return sum_rightmost(terms, max(jnp.ndim(terms) - len(site.shape), 0))
+    return jnp.sum(terms, tuple(range(len(site.shape), jnp.ndim(terms))))
 
 
 def _term_shape(name: str, given: tuple[int, ...], *others: tuple[int, ...]) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,40 +15,10 @@ from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.data.call import Call, as_arrays
 from numpyro_mgp.errors import DataError, ModelError, check_memory
-from numpyro_mgp.model import supports
-from numpyro_mgp.model.sites import (
-    Message,
-    constrain,
-    is_latent,
-    log_jacobian,
-    read_site,
-    standard_log_prob,
-    trace_model,
-)
+from numpyro_mgp.model.site_tables import Latent, SiteInfo, site_tables, unravel
+from numpyro_mgp.model.sites import Message, is_latent, trace_model
 
 Result = TypeVar("Result")
-
-
-class SiteInfo(NamedTuple):
-    """What is known of a site before any parameter has a value."""
-
-    kind: str  # "latent", "observed", "factor" or "deterministic"
-    plates: Mapping[int, str]  # by axis of the value
-    family: type | None = None
-    shape: tuple[int, ...] = ()  # of its log-density terms
-    event_ndim: int = 0
-    in_scan: bool = False
-    flat: bool = False  # an improper prior
-    scaled: bool = False
-    support: str = "unknown"
-
-
-@dataclass(frozen=True)
-class Latent:
-    """Where a latent site lies in the position, the vector of unconstrained values."""
-
-    index: slice
-    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -64,6 +34,10 @@ class TracedModel:
     @property
     def size(self) -> int:
         return len(self.prior_mean)
+
+    @property
+    def position_shape(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.size,), float_dtype())
 
     def names(self, *kinds: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]
@@ -100,17 +74,16 @@ class TracedModel:
         return np.broadcast_to(True if mask is None else mask, self.sites[name].shape)
 
     def unravel(self, position: jax.Array) -> dict[str, jax.Array]:
-        return _unravel(self.latents, position)
+        return unravel(self.latents, position)
 
     def trace(self, fn: Callable[..., Any], *args: Any) -> Program:
         """Trace ``fn(position, *args)``, another function of the model."""
-        position = jax.ShapeDtypeStruct((self.size,), float_dtype())
-        return without_nan(Program.trace(fn, position, *args).fold())
+        return without_nan(Program.trace(fn, self.position_shape, *args).fold())
 
     def decentred(self, names: Collection[str]) -> "TracedModel":
         """The same model, with these sites' part of the position in standard units."""
-        position = jax.ShapeDtypeStruct((self.size,), float_dtype())
-        source = Program.trace(partial(_tables, self.call, self.latents, {}, names), position)
+        tables = partial(site_tables, self.call, self.latents, {}, names)
+        source = Program.trace(tables, self.position_shape)
         prior_mean = np.where(self.mask_of(names), 0, self.prior_mean)
         return replace(self, prior_mean=prior_mean, source=source, program=source.fold())
 
@@ -180,7 +153,7 @@ def _trace(call: Call) -> TracedModel:
         latents[name] = Latent(slice(stop, stop := stop + aval.size), aval.shape)
     sites: dict[str, SiteInfo] = {}
     position = jax.ShapeDtypeStruct((stop,), float_dtype())
-    source = Program.trace(partial(_tables, call, latents, sites, ()), position)
+    source = Program.trace(partial(site_tables, call, latents, sites, ()), position)
     check_memory(
         source.size * float_dtype().itemsize,
         "One evaluation of the model",
@@ -189,80 +162,6 @@ def _trace(call: Call) -> TracedModel:
     mean = np.concatenate([np.ravel(x) for x in start.fold().constants.values()])
     mean = np.where(np.isfinite(mean), mean, 0)
     return TracedModel(call, call, latents, sites, mean, source, source.fold())
-
-
-def _tables(
-    call: Call,
-    latents: Mapping[str, Latent],
-    sites: dict[str, SiteInfo],
-    decentred: Collection[str],
-    position: jax.Array,
-) -> dict[str, dict[str, Any]]:
-    """All that one run of the model gives. The static part is written to ``sites``."""
-    unconstrained = _unravel(latents, position)
-    keys = ("terms", "values", "outcomes", "masks", "supported", "bounds")
-    tables: dict[str, dict[str, Any]] = {key: {} for key in keys}
-    for name, msg in trace_model(call, constrain(unconstrained, decentred)).items():
-        if msg["type"] == "deterministic":
-            for label, value in _leaves(name, msg["value"]):
-                tables["values"][label] = jnp.asarray(value)
-                sites[label] = SiteInfo("deterministic", plate_names(msg, jnp.ndim(value)))
-        if msg["type"] != "sample":
-            continue
-        site = read_site(msg)
-        terms, kind = site.log_prob(), "observed"
-        if isinstance(site.base, dist.Unit):
-            kind = "factor"
-        elif is_latent(msg):
-            kind = "latent"
-            terms += log_jacobian(site, unconstrained[name])
-            if name in decentred:
-                terms = standard_log_prob(site, unconstrained[name])
-            if name.endswith("_unobserved") and site.mask is not True:
-                # `obs_mask` leaves unused values here, which would drift for ever.
-                z = unconstrained[name].reshape(*site.shape, -1)
-                terms = jnp.where(site.mask, terms, -0.5 * jnp.sum(z**2, -1))
-            tables["values"][name] = site.value
-        else:
-            tables["outcomes"][name] = value = jnp.asarray(msg["value"])
-            tables["supported"][name] = jnp.asarray(site.base.support(value))
-        if kind != "factor":
-            tables["bounds"][name] = list(map(jnp.asarray, jax.tree.leaves(site.base.support)))
-        tables["terms"][name], tables["masks"][name] = terms, jnp.asarray(site.mask)
-        batch_ndim = len(site.shape) - site.event_ndim
-        sites[name] = SiteInfo(
-            kind,
-            plate_names(msg, batch_ndim),
-            type(site.base),
-            site.shape,
-            site.event_ndim,
-            msg["in_scan"],
-            flat=isinstance(site.base, dist.ImproperUniform) or site.mask is False,
-            scaled=site.scale is not None,
-            support=supports.name_of(site.base.support),
-        )
-    return tables
-
-
-def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
-    return [
-        (name + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(value)
-    ]
-
-
-def plate_names(msg: Message, batch_ndim: int) -> dict[int, str]:
-    frames = msg["cond_indep_stack"]
-    shape = getattr(msg["value"], "shape", ())
-    axes = {batch_ndim + frame.dim: frame for frame in frames}
-    return {
-        axis: frame.name
-        for axis, frame in axes.items()
-        if 0 <= axis < len(shape) and shape[axis] == frame.size
-    }
-
-
-def _unravel(latents: Mapping[str, Latent], position: jax.Array) -> dict[str, jax.Array]:
-    return {name: position[at.index].reshape(at.shape) for name, at in latents.items()}
 
 
 def _unconstrained(trace: Mapping[str, Message]) -> dict[str, jax.Array]:

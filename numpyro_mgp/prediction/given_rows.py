@@ -9,10 +9,10 @@ import numpy as np
 
 from numpyro_mgp.data import fingerprint
 from numpyro_mgp.data.call import Call
-from numpyro_mgp.engines import PosteriorPredictive
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.inference_data import group_of
 from numpyro_mgp.jobs.draws import saved_name
+from numpyro_mgp.model.kernels import model_of
 from numpyro_mgp.prediction.new_rows import Observed, check_new, read_rows
 from numpyro_mgp.prediction.replay import Replay, Saved
 
@@ -54,7 +54,7 @@ class GivenRows:
         like: Any = None,
     ) -> "GivenRows":
         """``like`` is the ``inputs`` of earlier rows, whose order of columns these take too."""
-        call = Call(PosteriorPredictive(model).kernel.model, args, kwargs).completed()
+        call = Call(model_of(model), args, kwargs).completed()
         call = fingerprint.align(fingerprint.align(call, like or {}), saved.inputs or {})
         replay = Replay.create(call, saved, fresh)
         if any(0 in outcome.shape for outcome in replay.outcomes.values()):

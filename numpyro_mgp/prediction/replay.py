@@ -15,8 +15,9 @@ from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.jobs.draws import saved_name
+from numpyro_mgp.model.site_tables import plate_names
 from numpyro_mgp.model.sites import Message, Site, is_latent, read_site, run_model
-from numpyro_mgp.model.traced import on_first_form, plate_names
+from numpyro_mgp.model.traced import on_first_form
 
 ModelTrace = dict[str, Message]
 NO_KEY = np.zeros(2, np.uint32)  # for a program whose result is not random

@@ -13,6 +13,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model import families
+from numpyro_mgp.model.numpyro_internals import mask_in
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class _Tilt(Messenger):
 
     def _tilted(self, fn: Any) -> Any:
         if isinstance(fn, dist.MaskedDistribution):
-            return self._tilted(fn.base_dist).mask(fn._mask)
+            return self._tilted(fn.base_dist).mask(mask_in(fn))
         if isinstance(fn, dist.ExpandedDistribution):
             return self._tilted(fn.base_dist).expand(fn.batch_shape)
         if isinstance(fn, dist.Independent):

@@ -1,6 +1,6 @@
 """Bootstrap resamples, each a vector of weights on the units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_mgp.compute.runtime import off_turn
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.resampling.units import Units
+from numpyro_mgp.resampling.weights import AsObserved, Weighting
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Bags:
     units: Units
     seed: Seed
     count: int = 1
-    weights: str | None = None  # "multinomial", "dirichlet", or None for the data as is
+    weighting: Weighting = field(default_factory=AsObserved)
     size: int | None = None
     first: int = 0  # the bags before this one belong to the fit that these extend
 
@@ -26,28 +27,8 @@ class Bags:
         return range(self.first, self.first + self.count)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        if self.weights is None:
-            return np.ones(self.units.count)
         with off_turn(self.units.count):
-            return self._draw(self.seed[index].generator())
-
-    def _draw(self, rng: np.random.Generator) -> np.ndarray:
-        n, block, strata = self.units.count, self.units.block_size, self.units.strata
-        if self.weights == "dirichlet":
-            gaps = rng.standard_exponential(n)
-            if block:  # whole blocks share a weight, and start at a random row
-                gaps = gaps[(np.arange(n) + rng.integers(n)) % n // block]
-            return gaps * (self.quotas / np.bincount(strata, gaps))[strata]
-        if block:  # circular, so that the ends of the series are drawn as often
-            size = self.quotas.sum()
-            starts = rng.integers(n, size=(-(-size // block), 1))
-            picks = ((starts + np.arange(block)) % n).ravel()[:size]
-        elif len(self.quotas) == 1:
-            picks = rng.integers(n, size=self.quotas[0], dtype=np.int32)
-        else:
-            order, starts, sizes = self._slots
-            picks = order[starts + (rng.random(len(sizes)) * sizes).astype(int)]
-        return np.bincount(picks, minlength=n).astype(float)
+            return self.weighting.draw(self.seed[index].generator(), self.units, self.quotas)
 
     def rows(self, index: int) -> np.ndarray:
         """A bag's weight on each row."""
@@ -56,14 +37,5 @@ class Bags:
     @cached_property
     def quotas(self) -> np.ndarray:
         """How many units each stratum gives: its share of ``size``, rounded in turn."""
-        sizes = np.bincount(self.units.strata)
         total = self.size or self.units.count
-        return np.diff(np.cumsum(sizes) * total // self.units.count, prepend=0)
-
-    @cached_property
-    def _slots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The units by stratum, and the range of them that each pick is made from."""
-        sizes = np.bincount(self.units.strata)
-        starts = np.cumsum(sizes) - sizes
-        order = np.argsort(self.units.strata, kind="stable")
-        return order, np.repeat(starts, self.quotas), np.repeat(sizes, self.quotas)
+        return np.diff(np.cumsum(self.units.stratum_sizes) * total // self.units.count, prepend=0)

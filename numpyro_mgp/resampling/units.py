@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,15 @@ class Units:
     @property
     def count(self) -> int:
         return len(self.strata)
+
+    @cached_property
+    def stratum_sizes(self) -> np.ndarray:
+        return np.bincount(self.strata)
+
+    @cached_property
+    def by_stratum(self) -> np.ndarray:
+        """The units, in the order of their strata."""
+        return np.argsort(self.strata, kind="stable")
 
     @property
     def label(self) -> str:

@@ -7,13 +7,14 @@ from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.units import Design, make_units
 from numpyro_mgp.resampling.urn import draw_rows
+from numpyro_mgp.resampling.weights import WEIGHTINGS
 
 SCHEMES = st.sampled_from(["multinomial", "dirichlet"])
 
 
 def make(n, weights, size=None, seed=0, **design):
     units = make_units(Design(**design).resolve({}), np.ones(n, bool))
-    return Bags(units, Seed((seed,)), 1, weights, size)
+    return Bags(units, Seed((seed,)), 1, WEIGHTINGS[weights], size)
 
 
 @given(

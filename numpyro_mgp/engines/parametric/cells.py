@@ -11,6 +11,8 @@ import numpyro.distributions as dist
 from numpyro.distributions.constraints import Constraint, is_dependent
 from numpyro.distributions.transforms import Transform
 
+from numpyro_mgp.model.numpyro_internals import fields_of, holds_components, set_batch_shape
+
 # Called with an array's path and how many of its last axes belong to one distribution.
 Visit = Callable[[str, Any, int], Any]
 
@@ -45,15 +47,14 @@ def _walk(node: Any, path: str, ndim: int, visit: Visit) -> Any:
         return node
     fields = {
         name: _walk(value, f"{path}.{name}".lstrip("."), ndim + _own_ndim(node, name), visit)
-        for name, value in vars(node).items()
-        if name != "_inv" or not isinstance(value, Transform) or value._inv is not node
+        for name, value in fields_of(node).items()
     }
     if isinstance(node, Constraint) and not fields:
         return node  # these are singletons
     clone = copy.copy(node)
     vars(clone).update(fields)
     if isinstance(node, dist.Distribution):
-        vars(clone).update(_batch_shape=_last(node.batch_shape, ndim), _validate_args=False)
+        set_batch_shape(clone, _last(node.batch_shape, ndim))
     return clone
 
 
@@ -65,7 +66,7 @@ def _own_ndim(node: Any, field: str) -> int:
     """The trailing axes of a field that are not batch axes of the node."""
     if isinstance(node, dist.Independent):
         return node.reinterpreted_batch_ndims
-    if isinstance(node, dist.MixtureSameFamily) and field == "_component_distribution":
+    if holds_components(node, field):
         return 1
     if field == "transforms":
         return node.event_dim

@@ -23,7 +23,8 @@ from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job, by_draw
-from numpyro_mgp.jobs.draws import Draws, Request
+from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.model.start import check_precision, find_start, read_model
 from numpyro_mgp.structure.density import Densities
 
@@ -123,8 +124,8 @@ class ParametricSampler(BoundModel):
         steps = recorded_steps(self.horizon) if request.record_paths else np.zeros(0)
         self.check_size(job.total * (1 + len(steps)))
         self._check_mode_is_typical()
-        centre = job.once("mode", lambda: self._full_mode(job.seed["information"]))
-        results = job.map("Bags", _simulate, centre, Walk.create(job).paths.batch_size)
+        centre = job.tasks.once("mode", lambda: self._full_mode(job.seed["information"]))
+        results = job.map("Bags", _simulate, self, centre, Walk.create(self, job).paths.batch_size)
         gaps = np.repeat(np.sqrt(results.pop("decrement")), job.num_draws)
         results = jax.tree.map(by_draw, results)
         positions, along = results["positions"], results["along"]
@@ -135,7 +136,7 @@ class ParametricSampler(BoundModel):
                 f"about it. Give it a tighter prior. {_REMEDY}"
             )
         attrs = {"horizon": self.horizon}
-        draws = report(job, positions, {"mode_gap": gaps}, attrs, results["simulated"])
+        draws = report(self, job, positions, {"mode_gap": gaps}, attrs, results["simulated"])
         if along is None:
             return draws
         return replace(draws, paths=self._values_along(along), coords={"step": steps})
@@ -193,8 +194,8 @@ class ParametricSampler(BoundModel):
         )
 
 
-def _simulate(job: Job, centre: Any) -> Callable[[list[int]], Any]:
-    sampler, bags, walk = job.sampler, job.every, Walk.create(job)
+def _simulate(sampler: ParametricSampler, job: Job, centre: Any) -> Callable[[list[int]], Any]:
+    bags, walk = job.bags_of(sampler.units), Walk.create(sampler, job)
     start = ScoreState(centre["position"], centre["root"])
     finder = sampler.finder.centred_at(start.position) if job.bags else None
 

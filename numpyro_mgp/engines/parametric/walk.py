@@ -12,6 +12,7 @@ from numpyro_mgp.engines.parametric.score_steps import FactoredSteps, ScoreState
 from numpyro_mgp.engines.paths import Inputs, Paths, path, record
 from numpyro_mgp.engines.protocol import Future
 from numpyro_mgp.jobs import Job
+from numpyro_mgp.jobs.sampler import Request
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,20 @@ class Walk:
     paths: Paths
     steps: ScoreSteps
     index: Any  # of the rows, which is all the data that a step needs
+    request: Request
 
     @classmethod
-    def create(cls, job: Job) -> "Walk":
-        sampler, size = job.sampler, job.sampler.probe.model.size
+    def create(cls, sampler: Any, job: Job) -> "Walk":
+        size = sampler.probe.model.size
         rank = sampler.horizon * sum(site.row_values for site in sampler.outcomes.values())
         steps, width = ScoreSteps(sampler.outcomes), size**2
         if 0 < 2 * rank < size:
             steps, width = FactoredSteps(sampler.outcomes, rank), 4 * rank * size
-        paths = Paths(job, sampler.horizon, width, max_bags=sampler.finder.batch_size)
+        paths = Paths(
+            job, sampler.units, sampler.horizon, width, max_bags=sampler.finder.batch_size
+        )
         index = np.arange(sampler.structure.rows.count, dtype=np.int32)
-        return cls(paths, steps, jax.device_put(index))
+        return cls(paths, steps, jax.device_put(index), sampler.request)
 
     def advance(self, states: ScoreState, inputs: Inputs) -> Any:
         """For `Paths.run`."""
@@ -40,7 +44,7 @@ class Walk:
             places = np.unravel_index(np.arange(self.paths.room) % count, shape)
             states = jax.tree.map(lambda x: x[places[0]], states)
             inputs = jax.tree.map(lambda x: x[places], inputs)
-        request = self.paths.job.sampler.request
+        request = self.request
         options = request.tail, request.record_paths
         last, drawn, along = call_compiled(_block, self.steps, self.index, states, inputs, *options)
         simulated = {"rows": inputs.rows, "outcomes": drawn and drawn[0]}

@@ -1,0 +1,117 @@
+"""All that one run of a model gives, as tables by site."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from numpyro_mgp.data.call import Call
+from numpyro_mgp.model import supports
+from numpyro_mgp.model.sites import (
+    Message,
+    constrain,
+    is_latent,
+    log_jacobian,
+    read_site,
+    standard_log_prob,
+    trace_model,
+)
+
+
+class SiteInfo(NamedTuple):
+    """What is known of a site before any parameter has a value."""
+
+    kind: str  # "latent", "observed", "factor" or "deterministic"
+    plates: Mapping[int, str]  # by axis of the value
+    family: type | None = None
+    shape: tuple[int, ...] = ()  # of its log-density terms
+    event_ndim: int = 0
+    in_scan: bool = False
+    flat: bool = False  # an improper prior
+    scaled: bool = False
+    support: str = "unknown"
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Where a latent site lies in the position, the vector of unconstrained values."""
+
+    index: slice
+    shape: tuple[int, ...]
+
+
+def site_tables(
+    call: Call,
+    latents: Mapping[str, Latent],
+    sites: dict[str, SiteInfo],
+    decentred: Collection[str],
+    position: jax.Array,
+) -> dict[str, dict[str, Any]]:
+    """All that one run of the model gives. The static part is written to ``sites``."""
+    unconstrained = unravel(latents, position)
+    keys = ("terms", "values", "outcomes", "masks", "supported", "bounds")
+    tables: dict[str, dict[str, Any]] = {key: {} for key in keys}
+    for name, msg in trace_model(call, constrain(unconstrained, decentred)).items():
+        if msg["type"] == "deterministic":
+            for label, value in _leaves(name, msg["value"]):
+                tables["values"][label] = jnp.asarray(value)
+                sites[label] = SiteInfo("deterministic", plate_names(msg, jnp.ndim(value)))
+        if msg["type"] != "sample":
+            continue
+        site = read_site(msg)
+        terms, kind = site.log_prob(), "observed"
+        if isinstance(site.base, dist.Unit):
+            kind = "factor"
+        elif is_latent(msg):
+            kind = "latent"
+            terms += log_jacobian(site, unconstrained[name])
+            if name in decentred:
+                terms = standard_log_prob(site, unconstrained[name])
+            if name.endswith("_unobserved") and site.mask is not True:
+                # `obs_mask` leaves unused values here, which would drift for ever.
+                z = unconstrained[name].reshape(*site.shape, -1)
+                terms = jnp.where(site.mask, terms, -0.5 * jnp.sum(z**2, -1))
+            tables["values"][name] = site.value
+        else:
+            tables["outcomes"][name] = value = jnp.asarray(msg["value"])
+            tables["supported"][name] = jnp.asarray(site.base.support(value))
+        if kind != "factor":
+            tables["bounds"][name] = list(map(jnp.asarray, jax.tree.leaves(site.base.support)))
+        tables["terms"][name], tables["masks"][name] = terms, jnp.asarray(site.mask)
+        batch_ndim = len(site.shape) - site.event_ndim
+        sites[name] = SiteInfo(
+            kind,
+            plate_names(msg, batch_ndim),
+            type(site.base),
+            site.shape,
+            site.event_ndim,
+            msg["in_scan"],
+            flat=isinstance(site.base, dist.ImproperUniform) or site.mask is False,
+            scaled=site.scale is not None,
+            support=supports.name_of(site.base.support),
+        )
+    return tables
+
+
+def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
+    return [
+        (name + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(value)
+    ]
+
+
+def plate_names(msg: Message, batch_ndim: int) -> dict[int, str]:
+    frames = msg["cond_indep_stack"]
+    shape = getattr(msg["value"], "shape", ())
+    axes = {batch_ndim + frame.dim: frame for frame in frames}
+    return {
+        axis: frame.name
+        for axis, frame in axes.items()
+        if 0 <= axis < len(shape) and shape[axis] == frame.size
+    }
+
+
+def unravel(latents: Mapping[str, Latent], position: jax.Array) -> dict[str, jax.Array]:
+    return {name: position[at.index].reshape(at.shape) for name, at in latents.items()}

@@ -1,0 +1,71 @@
+"""Weighting schemes: how one resample shares its size out among the units."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from numpyro_mgp.resampling.units import Units
+
+
+@dataclass(frozen=True)
+class Weighting(ABC):
+    """A law for the units' weights.
+
+    Attributes:
+        name: as `bag` takes it, and as a fit records it.
+        whole: whether weights are counts, so that a unit is copied or left out.
+    """
+
+    name: ClassVar[str]
+    whole: ClassVar[bool]
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
+        """A weight for each unit. Those of stratum s sum to ``quotas[s]``."""
+
+
+class AsObserved(Weighting):
+    """The data as they are."""
+
+    name, whole = "none", True
+
+    def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
+        return np.ones(units.count)
+
+
+class Multinomial(Weighting):
+    """The ordinary bootstrap."""
+
+    name, whole = "multinomial", True
+
+    def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
+        n, block = units.count, units.block_size
+        if block:  # circular, so that the ends of the series are drawn as often
+            size = quotas.sum()
+            starts = rng.integers(n, size=(-(-size // block), 1))
+            picks = ((starts + np.arange(block)) % n).ravel()[:size]
+        elif len(quotas) == 1:
+            picks = rng.integers(n, size=quotas[0], dtype=np.int32)
+        else:
+            sizes = units.stratum_sizes
+            starts, widths = np.repeat([np.cumsum(sizes) - sizes, sizes], quotas, 1)
+            picks = units.by_stratum[starts + (rng.random(len(widths)) * widths).astype(int)]
+        return np.bincount(picks, minlength=n).astype(float)
+
+
+class Dirichlet(Weighting):
+    """The Bayesian bootstrap, which keeps every unit in every bag."""
+
+    name, whole = "dirichlet", False
+
+    def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
+        n, block = units.count, units.block_size
+        gaps = rng.standard_exponential(n)
+        if block:  # whole blocks share a weight, and start at a random row
+            gaps = gaps[(np.arange(n) + rng.integers(n)) % n // block]
+        return gaps * (quotas / np.bincount(units.strata, gaps))[units.strata]
+
+
+WEIGHTINGS = {scheme.name: scheme for scheme in (Multinomial(), Dirichlet())}
