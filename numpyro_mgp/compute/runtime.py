@@ -82,6 +82,7 @@ def parallel_map(
     items: Iterable[Item],
     label: str = "",
     progress_bar: bool | None = False,
+    threads: bool = True,
 ) -> list[Result]:
     """Map over all cores. Compiled calls release the GIL, so threads are enough.
 
@@ -89,6 +90,8 @@ def parallel_map(
     spend longer handing it over, at every small NumPy call, than working.
     """
     items = list(items)
+    if not threads:  # each call may then use all the cores itself
+        return list(progress(map(fn, items), label, len(items), progress_bar))
     if len(items) == 1 or hasattr(_worker, "turn"):  # the cores are then in use already
         return list(map(fn, items))
     x64, device = float_dtype() == np.float64, jax.default_device.value

@@ -137,29 +137,28 @@ class Tasks:
             except BrokenExecutor:
                 message = "A worker died and broke the executor, so the rest runs in this process."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if (chunks := missing()) and threads:
-            self._map_here(label, prepare, subject, chunks, keep)
-        elif chunks:
-            for chunk in progress(chunks, label, len(chunks), self.progress_bar):
-                keep(prepare(subject)(chunk))
+        if chunks := missing():
+            run = partial(self._run_here(prepare, subject, keep), chunks)
+            parallel_map(run, range(len(chunks)), label, self.progress_bar, threads)
         held, first = np.unique(np.concatenate([p["items"] for p in parts]), return_index=True)
         order = first[np.isin(held, items)]
         return jax.tree.map(lambda x: x[order], concatenate([p["results"] for p in parts]))
 
-    def _map_here(
-        self, label: str, prepare: Any, subject: Any, chunks: list[list[int]], keep: Any
-    ) -> None:
+    def _run_here(
+        self, prepare: Callable[[Any], Batch], subject: Any, keep: Callable[[Tree], None]
+    ) -> Callable[[list[list[int]], int], None]:
+        """Runs and keeps one of some chunks, on the devices in turn."""
         places = []
         for device, replica in self.replicas or [(jax.default_device.value, None)]:
             with jax.default_device(device):
                 places.append((device, prepare(replica or subject)))
 
-        def run(index: int) -> None:
+        def run(chunks: list[list[int]], index: int) -> None:
             device, run_chunk = places[index % len(places)]
             with jax.default_device(device):
                 keep(run_chunk(chunks[index]))
 
-        parallel_map(run, range(len(chunks)), label, self.progress_bar)
+        return run
 
 
 def _prepare(stage: Stage, context: Any, size: int, subject: Any) -> Callable[[list[int]], Any]:
