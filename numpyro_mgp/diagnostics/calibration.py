@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from numpyro_mgp.fits.attributes import Attributes
 from numpyro_mgp.fits.inference_data import group_of
 from numpyro_mgp.fits.scalars import VarNames, check_prob
-from numpyro_mgp.fits.spread import Spread, bagged_posterior, scalar_table
+from numpyro_mgp.fits.spread import Spread, bagged_posterior, bagging_of, scalar_table
 
 _RESAMPLES = 1000
 _TOLERATED = 1.4  # times the stated share of misses: 93% coverage at a level of 95%
@@ -33,10 +34,10 @@ def calibration(
     check_prob(prob)
     posterior = bagged_posterior(bagged)
     labels, values = scalar_table(posterior, var_names, coords)
-    spread, attrs = Spread.of(posterior, values), posterior.attrs
+    spread, bags = Spread.of(posterior, values), bagging_of(posterior)
     # Both parts shrink in proportion to the size of the resamples.
-    model, sampling = (x * attrs["size"] / attrs["num_units"] for x in spread.variances())
-    weights = np.random.default_rng(0).dirichlet(np.ones(attrs["num_bags"]), _RESAMPLES)
+    model, sampling = (x * bags.size / bags.num_units for x in spread.variances())
+    weights = np.random.default_rng(0).dirichlet(np.ones(bags.num_bags), _RESAMPLES)
 
     def covered(model: np.ndarray, sampling: np.ndarray) -> np.ndarray:
         return 2 * stats.norm.cdf(stats.norm.ppf((1 + prob) / 2) * np.sqrt(model / sampling)) - 1
@@ -51,7 +52,7 @@ def calibration(
             "coverage_low": low,
             "coverage_high": high,
             "mismatch": (sampling - model) / (sampling + model),
-            "bootstrap_size": np.round(attrs["num_units"] * (1 + model / sampling)),
+            "bootstrap_size": np.round(bags.num_units * (1 + model / sampling)),
             "verdict": np.select(verdicts, ["constant", "safe", "too narrow"], "unclear"),
         }
     return pd.DataFrame(columns, pd.Index(labels, name="parameter"))
@@ -80,7 +81,7 @@ def joint_calibration(
     By default they are joint over all but the deterministic and local sites. A fit by
     `GPC` has the diagnostic for the parameters that it calibrated.
     """
-    if not isinstance(fit, dict) and "search" in fit:
+    if Attributes.of(fit).search:
         return JointCalibration.from_eigenvalues(group_of(fit, "search")["eigenvalue"].values)
     posterior = bagged_posterior(fit)
     values = scalar_table(posterior, var_names, coords, skipped="deterministic")[1]

@@ -113,7 +113,7 @@ class _Study:
                     error.add_note(f"In replication {index} of the study, for method '{name}'.")
                     raise
                 seconds = perf_counter() - start
-                for part, fit in fits.items() if type(fits) is dict else [(None, fits)]:
+                for part, fit in fits.items() if isinstance(fits, dict) else [(None, fits)]:
                     scores = _scores(self.label(place, part), fit, truth, self.prob)
                     results.append((place, part, scores, seconds))
         return results, messages

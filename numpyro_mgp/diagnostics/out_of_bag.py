@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from numpyro_mgp.errors import DataError, warn
+from numpyro_mgp.fits.attributes import Attributes
 from numpyro_mgp.fits.inference_data import group_of
 
 _MIN_ESS = 5
@@ -22,7 +23,7 @@ def oob_score(fits: Any) -> pd.DataFrame:
         Best first: ``elpd``, summed over the units, and ``se``; ``elpd_diff``, the shortfall
         from the best, and ``dse``; and ``min_ess``, the fewest effective draws for any unit.
     """
-    named = fits if type(fits) is dict else {"fit": fits}
+    named = fits if isinstance(fits, dict) else {"fit": fits}
     scores = {name: _scores(name, fit) for name, fit in named.items()}
     _check_comparable(named, scores)
     elpd = pd.DataFrame({name: x["elpd"].values for name, x in scores.items()})
@@ -48,7 +49,7 @@ def oob_score(fits: Any) -> pd.DataFrame:
 def _scores(name: str, fit: Any) -> Any:
     if "out_of_bag" not in fit:
         remedy = "Bag a NumPyro model with `log_likelihood=True`; `az.loo` scores unbagged fits."
-        reason = group_of(fit).attrs.get("out_of_bag_reason", remedy)
+        reason = Attributes.of(fit).out_of_bag_reason or remedy
         raise DataError(f"Fit '{name}' has no out-of-bag scores. {reason}")
     scores = group_of(fit, "out_of_bag")
     if (bad := ~np.isfinite(scores["elpd"].values)).any():

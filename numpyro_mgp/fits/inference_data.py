@@ -10,6 +10,7 @@ import xarray as xr
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.jobs.draws import Draws, saved_name
+from numpyro_mgp.jobs.sampler import Sampler
 
 # An `xarray.DataTree` under ArviZ 1.x, and an `arviz.InferenceData` under 0.23.
 Fit: TypeAlias = Any
@@ -50,7 +51,10 @@ def to_inference_data(
                         f"variable, but {size} in '{name}'. Correct `coords` or `dims`."
                     )
             if sampled:
-                array, own = (array.reshape(num_chains, -1, *shape), [*_SAMPLE_DIMS, *own])
+                array, own = (
+                    array.reshape(num_chains, len(array) // num_chains, *shape),
+                    [*_SAMPLE_DIMS, *own],
+                )
             attrs = draws.variable_attrs.get(name) if group == "posterior" else None
             variables[saved_name(name)] = own, array, attrs
         lengths = {
@@ -81,7 +85,17 @@ def from_groups(groups: Mapping[str, xr.Dataset]) -> Any:
     return xr.DataTree.from_dict(groups)
 
 
-def group_of(fit: Any, name: str = "posterior") -> xr.Dataset:
+def is_fit(value: object) -> bool:
+    return not isinstance(value, dict) and hasattr(value, "posterior")
+
+
+def check_labels(sampler: Sampler, coords: Coords | None, dims: Dims | None) -> None:
+    """Refuse, before any sampling, names and labels that its draws could not be given."""
+    if outline := getattr(sampler, "outline", None):
+        to_inference_data(outline, 1, coords, dims)
+
+
+def group_of(fit: Fit, name: str = "posterior") -> xr.Dataset:
     group = fit[name]
     return group.to_dataset() if isinstance(group, xr.DataTree) else group
 

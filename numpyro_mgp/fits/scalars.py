@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from numpyro_mgp.errors import DataError
+from numpyro_mgp.fits.attributes import Attributes
 from numpyro_mgp.fits.inference_data import group_of
 
 VarNames = str | Sequence[str] | None
@@ -18,7 +19,7 @@ def by_method(fits: Any) -> dict[str, xr.Dataset]:
     if isinstance(fits, dict):
         return {name: group_of(fit) for name, fit in fits.items()}
     posteriors = [group_of(fit) for fit in (fits if isinstance(fits, list | tuple) else [fits])]
-    named = {posterior.attrs.get("method", "posterior"): posterior for posterior in posteriors}
+    named = {Attributes.of(posterior).method or "posterior": posterior for posterior in posteriors}
     if len(named) < len(posteriors):
         raise DataError("Two of the fits come from one method. Pass a dict that names them.")
     return named

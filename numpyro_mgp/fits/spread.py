@@ -5,13 +5,14 @@ variance of its estimate over repeated samples.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.attributes import Attributes, Bagging, roles
+from numpyro_mgp.fits.inference_data import Coords, Fit, group_of, is_fit
 from numpyro_mgp.fits.scalars import VarNames, scalar_entries
 
 BAGS_PER_PARAMETER = 10
@@ -39,14 +40,14 @@ class Spread:
     @classmethod
     def of(cls, posterior: xr.Dataset, values: np.ndarray) -> "Spread":
         """``values`` has a row for each of the posterior's draws."""
-        attrs = posterior.attrs
-        count, is_chain = attrs["draws_per_bag"], "thinning" in attrs
-        if count < 2 + is_chain or attrs["num_bags"] < 20:
+        bags = bagging_of(posterior)
+        count, is_chain = bags.draws_per_bag, bags.is_chain
+        if count < 2 + is_chain or bags.num_bags < 20:
             raise DataError(
-                f"The fit has {attrs['num_bags']} bags of {count} draws, too few to split its "
+                f"The fit has {bags.num_bags} bags of {count} draws, too few to split its "
                 f"variance. Bag it again with at least 20 bags of {2 + is_chain}."
             )
-        draws = (values - values.mean(0)).reshape(attrs["num_bags"], count, -1)
+        draws = (values - values.mean(0)).reshape(bags.num_bags, count, -1)
         return cls(draws, -(-count // 2) if is_chain else 0)
 
     def _contrasts(self, lag: int) -> np.ndarray:
@@ -111,30 +112,45 @@ def whitening(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return vectors / roots / np.where(sd > 0, sd, 1)[:, None], (vectors * roots).T * sd
 
 
-def bagged_posterior(fit: Any) -> xr.Dataset:
-    """The posterior of one whole bagged fit."""
-    if isinstance(fit, dict | list | tuple):
+def bagging_of(posterior: xr.Dataset) -> Bagging:
+    attrs = Attributes.of(posterior)
+    if attrs.bagging is None:
+        raise DataError(
+            f"The fit by {attrs.method or 'another library'} holds no record of its bags' own "
+            "draws. Pass one as `mgp.bag(...).run` returned it."
+        )
+    return attrs.bagging
+
+
+def bagged_posterior(fit: Fit) -> xr.Dataset:
+    """The posterior of one bagged fit, whose bags are whole and in order."""
+    if not is_fit(fit):
         raise DataError('Pass one bagged fit, such as `fits["BayesBag"]`.')
     posterior = group_of(fit)
-    attrs = posterior.attrs
-    if "num_bags" not in attrs or "tightened" in attrs:
+    bags, stats = (
+        bagging_of(posterior),
+        group_of(fit, "sample_stats") if "sample_stats" in fit else {},
+    )
+    expected = np.repeat(np.arange(bags.num_bags), bags.draws_per_bag)
+    if not (
+        "bag" in stats
+        and set(stats["bag"].dims) == {"chain", "draw"}
+        and all(stats[dim].equals(posterior[dim]) for dim in stats["bag"].dims)
+        and np.array_equal(stats["bag"].transpose("chain", "draw").values.ravel(), expected)
+    ):
         raise DataError(
-            f"The fit by {attrs.get('method', 'another library')} does not hold the spread "
-            "between bags. Pass one from `mgp.bag`."
+            "The fit's draws were sliced, thinned or reordered. Pass it as `run` returned it."
         )
-    bags = group_of(fit, "sample_stats")["bag"].transpose("chain", "draw").values.ravel()
-    if not np.array_equal(bags, np.repeat(np.arange(attrs["num_bags"]), attrs["draws_per_bag"])):
-        raise DataError("The fit's draws were sliced or reordered. Pass it as `run` returned it.")
     return posterior.transpose("chain", "draw", ...)
 
 
 def chosen_names(posterior: xr.Dataset, var_names: VarNames, skipped: str = "") -> list[str]:
     """By default, all variables but the local ones and those of the ``skipped`` role."""
-    roles = {str(name): x.attrs.get("role") for name, x in posterior.data_vars.items()}
+    role_of = roles(posterior)
     if var_names is None:
-        return [name for name, role in roles.items() if role not in ("local", skipped)]
+        return [name for name, role in role_of.items() if role not in ("local", skipped)]
     names = [var_names] if isinstance(var_names, str) else list(var_names)
-    if local := [name for name in names if roles.get(name.partition("[")[0]) == "local"]:
+    if local := [name for name in names if role_of.get(name.partition("[")[0]) == "local"]:
         raise DataError(
             f"{local} belong to single groups or rows, which resampling never varies, so they "
             "have no sampling variance. Choose global parameters."
@@ -143,7 +159,7 @@ def chosen_names(posterior: xr.Dataset, var_names: VarNames, skipped: str = "") 
 
 
 def scalar_table(
-    posterior: xr.Dataset, var_names: VarNames, coords: Any = None, skipped: str = ""
+    posterior: xr.Dataset, var_names: VarNames, coords: Coords | None = None, skipped: str = ""
 ) -> tuple[list[str], np.ndarray]:
     """The chosen parameters' labels, and their draws in columns."""
     names = chosen_names(posterior, var_names, skipped)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 # The values that netCDF stores beside an array: numbers, text and short vectors.
@@ -25,6 +26,18 @@ class Draws:
     variable_attrs: Mapping[str, Attrs] = field(default_factory=dict)
     # Further groups, which hold no draws: for each variable, its dimension and values.
     tables: Mapping[str, Mapping[str, tuple[Any, np.ndarray]]] = field(default_factory=dict)
+
+    @classmethod
+    def outline(
+        cls,
+        shapes: Mapping[str, jax.ShapeDtypeStruct],
+        observed_data: Mapping[str, np.ndarray],
+        plates: Mapping[str, Mapping[int, str]],
+        coords: Mapping[str, Any] | None = None,
+    ) -> "Draws":
+        """No draws yet, of variables with these shapes, so that labels can be checked early."""
+        posterior = {name: np.empty((0, *x.shape)) for name, x in shapes.items()}
+        return cls(posterior, observed_data=observed_data, plates=plates, coords=coords or {})
 
     def without_role(self, role: str) -> "Draws":
         hidden = {name for name, attrs in self.variable_attrs.items() if attrs["role"] == role}

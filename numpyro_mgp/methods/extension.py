@@ -8,7 +8,9 @@ import numpy as np
 
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.attributes import Attributes, Bagging
+from numpyro_mgp.fits.inference_data import Fit, group_of
+from numpyro_mgp.fits.spread import bagged_posterior, bagging_of
 from numpyro_mgp.fitting.unit_scores import pool_scores
 from numpyro_mgp.jobs import by_draw
 from numpyro_mgp.jobs.draws import Draws, saved_name
@@ -20,18 +22,12 @@ _REMEDY = "Pass a fit as `bag(...).run` returned it, or run all the bags again."
 class Earlier:
     """A bagged fit that is being extended."""
 
-    fit: Any
-    attrs: dict[str, Any]
+    fit: Fit
+    bags: Bagging
 
     @classmethod
-    def of(cls, fit: Any, num_bags: int) -> "Earlier":
-        attrs = dict(group_of(fit).attrs) if hasattr(fit, "posterior") else {}
-        if "identity" not in attrs or "tightened" in attrs:
-            raise DataError(f"The fit holds no record of how its bags were made. {_REMEDY}")
-        earlier = cls(fit, attrs)
-        bags = np.repeat(np.arange(earlier.num_bags), attrs["draws_per_bag"])
-        if not np.array_equal(earlier._draws("sample_stats", "bag"), bags):
-            raise DataError(f"The fit's draws have been thinned or reordered. {_REMEDY}")
+    def of(cls, fit: Fit, num_bags: int) -> "Earlier":
+        earlier = cls(fit, bagging_of(bagged_posterior(fit)))
         if num_bags <= earlier.num_bags:
             raise DataError(
                 f"The fit has {earlier.num_bags} bags, and `num_bags` is {num_bags}. Pass the "
@@ -41,11 +37,11 @@ class Earlier:
 
     @property
     def num_bags(self) -> int:
-        return int(self.attrs["num_bags"])
+        return self.bags.num_bags
 
     @property
     def identity(self) -> dict[str, str]:
-        return json.loads(self.attrs["identity"])
+        return self.bags.digests
 
     @property
     def seed(self) -> Seed:
@@ -57,14 +53,15 @@ class Earlier:
             arrays = {}
             for name, values in getattr(new, group).items():
                 old = self._draws(group, name)
-                if old.shape != (self.num_bags * self.attrs["draws_per_bag"], *values.shape[1:]):
+                if old.shape != (self.num_bags * self.bags.draws_per_bag, *values.shape[1:]):
                     raise DataError(f"The fit has only a part of '{name}'. {_REMEDY}")
                 arrays[name] = np.concatenate([old.astype(values.dtype), values])
             return arrays
 
         tables = {k: pool_scores(group_of(self.fit, k), table) for k, table in new.tables.items()}
         groups: Any = {group: joined(group) for group in ("posterior", "sample_stats", "paths")}
-        return replace(new, **groups, tables=tables).with_attrs(**self._checks(new))
+        attrs = Attributes.of(self.fit).joined(Attributes.of(new))
+        return replace(new, **groups, tables=tables).with_attrs(**attrs)
 
     def _draws(self, group: str, name: str) -> np.ndarray:
         try:
@@ -72,11 +69,3 @@ class Earlier:
         except KeyError as error:
             raise DataError(f"The fit has no '{name}' in `{group}`. {_REMEDY}") from error
         return by_draw(variable.transpose("chain", "draw", ...).values)
-
-    def _checks(self, new: Draws) -> dict[str, Any]:
-        """The worse of the two audits, and the prior's pull as the first bags showed it."""
-        attrs = {name: x for name, x in self.attrs.items() if name.startswith("prior_")}
-        for name, value in new.attrs.items():
-            if name.startswith("audit_") or name in ("burn_in", "thinning"):
-                attrs[name] = (min if name == "audit_passed" else max)(self.attrs[name], value)
-        return attrs

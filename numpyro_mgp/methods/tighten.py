@@ -9,12 +9,12 @@ import numpy as np
 import xarray as xr
 
 from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.fits.attributes import Attributes, VariableAttributes, roles
 from numpyro_mgp.fits.inference_data import from_groups, group_of
 from numpyro_mgp.fits.scalars import VarNames
-from numpyro_mgp.fits.spread import Spread, bagged_posterior, chosen_names
+from numpyro_mgp.fits.spread import Spread, bagged_posterior, bagging_of, chosen_names
 from numpyro_mgp.methods.bag import Bagged
 from numpyro_mgp.model import supports
-from numpyro_mgp.resampling import small_sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +41,21 @@ def tighten(bagged: Any, var_names: VarNames = None) -> Any:
     if isinstance(bagged, Bagged):
         return Tightened(bagged, var_names)
     posterior = bagged_posterior(bagged)
-    attrs, names = posterior.attrs, chosen_names(posterior, var_names, skipped="deterministic")
+    attrs, names = (
+        Attributes.of(posterior),
+        chosen_names(posterior, var_names, skipped="deterministic"),
+    )
     _check(posterior, names)
     with jax.enable_x64():
         columns, restorers = zip(*(_unconstrain(posterior[name]) for name in names), strict=True)
         values = np.concatenate(columns, 1)
         forward, backward, within = Spread.of(posterior, values).directions()
-        wanted = np.maximum(within, small_sample.inflation(attrs, cautious=True) * (1 - within))
+        wanted = np.maximum(within, attrs.cautious_inflation * (1 - within))
         values += (values - values.mean(0)) @ forward * (np.sqrt(wanted) - 1) @ backward
         parts = np.split(values, np.cumsum([x.shape[1] for x in columns])[:-1], 1)
         tightened = {k: back(x) for k, back, x in zip(names, restorers, parts, strict=True)}
-    labels = {"method": f"tightened {attrs['method']}", "tightened": 1}
     groups = {
-        "posterior": xr.Dataset(tightened, attrs=attrs | labels),
+        "posterior": xr.Dataset(tightened, attrs=attrs.as_tightened()),
         "sample_stats": group_of(bagged, "sample_stats")[["bag"]],
     }
     if "observed_data" in bagged:
@@ -62,28 +64,28 @@ def tighten(bagged: Any, var_names: VarNames = None) -> Any:
 
 
 def _check(posterior: xr.Dataset, names: list[str]) -> None:
-    attrs = posterior.attrs
+    attrs, bags, role_of = Attributes.of(posterior), bagging_of(posterior), roles(posterior)
     if unknown := [name for name in names if name not in posterior.data_vars]:
         raise DataError(f"The fit has no {unknown}. Choose from {list(posterior.data_vars)}.")
-    roles = {posterior[name].attrs.get("role") for name in names}
-    if {"deterministic", "latent"} <= roles or not names:
+    if {"deterministic", "latent"} <= {role_of[name] for name in names} or not names:
         raise DataError(
             f"`var_names` is {names}. Name latent sites or deterministic ones, but not both, "
             "since tightening would leave them inconsistent."
         )
-    if attrs["size"] != attrs["num_units"]:
+    if bags.size != bags.num_units:
         raise DataError("The fit was bagged with a `size` of its own. Bag it again without one.")
-    if cause := small_sample.too_small(attrs):
+    if cause := attrs.too_small:
         raise DataError(f"{cause} Use the bagged fit as it is.")
-    if cause := small_sample.too_informed(attrs):
+    if cause := attrs.too_informed:
         raise ModelError(f"{cause} Widen that prior, or use the bagged fit as it is.")
 
 
 def _unconstrain(variable: xr.DataArray) -> tuple[np.ndarray, Callable[[np.ndarray], xr.DataArray]]:
     """A variable's draws as rows on the unconstrained scale, and the function back."""
-    values, support = variable.values.astype(float), variable.attrs.get("support")
+    attrs = VariableAttributes.of(variable)
+    values, support = variable.values.astype(float), attrs.support
     known = support not in (None, "real", "unknown")
-    transform = supports.bijection(variable.attrs, variable.shape[2:]) if known else None
+    transform = supports.bijection(attrs.stored, variable.shape[2:]) if known else None
     free = np.asarray(transform.inv(values)) if transform else values
     if support == "unknown" or not np.isfinite(free).all():
         raise ModelError(

@@ -5,13 +5,15 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from numpyro_mgp.diagnostics.calibration import JointCalibration, calibration, joint_calibration
+from numpyro_mgp.fits.attributes import Attributes, RateSearch
 from numpyro_mgp.fits.inference_data import group_of
 from numpyro_mgp.fits.scalars import VarNames
-from numpyro_mgp.fits.spread import BAGS_PER_PARAMETER, bagged_posterior, chosen_names
+from numpyro_mgp.fits.spread import BAGS_PER_PARAMETER, bagged_posterior, bagging_of, chosen_names
 from numpyro_mgp.plots.panels import as_text, check_legible, colour_of
 
 _COLOURS = {"safe": colour_of(2), "too narrow": colour_of(1), "unclear": "grey"}
@@ -29,14 +31,14 @@ def plot_calibration(
 
     Deterministic sites are drawn only if named, and the joint panel only with enough bags.
     """
-    if not isinstance(fit, dict) and "search" in fit:
+    if search := Attributes.of(fit).search:
         figure, axes = _figure(2, 0)
-        _draw_search(axes[0], group_of(fit, "search"), group_of(fit).attrs)
+        _draw_search(axes[0], group_of(fit, "search"), search)
     else:
         var_names = chosen_names(bagged_posterior(fit), var_names, skipped="deterministic")
         table = calibration(fit, var_names, coords=coords, prob=prob)
         check_legible(len(table))
-        joint = group_of(fit).attrs["num_bags"] >= BAGS_PER_PARAMETER * len(table)
+        joint = bagging_of(group_of(fit)).num_bags >= BAGS_PER_PARAMETER * len(table)
         figure, axes = _figure(1 + joint, len(table))
         _draw_parameters(axes[0], table, prob)
     for ax in axes[1:]:
@@ -63,16 +65,16 @@ def _draw_parameters(ax: Axes, table: pd.DataFrame, prob: float) -> None:
     ax.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
-def _draw_search(ax: Axes, search: Any, attrs: Mapping[str, Any]) -> None:
-    rates, shares = search["learning_rate"].values, search["coverage"].values
-    ax.axhline(attrs["prob"], **_NOMINAL)
-    ax.axvline(attrs["learning_rate"], color=colour_of(1), linewidth=1)
+def _draw_search(ax: Axes, rounds: xr.Dataset, search: RateSearch) -> None:
+    rates, shares = rounds["learning_rate"].values, rounds["coverage"].values
+    ax.axhline(search.prob, **_NOMINAL)
+    ax.axvline(search.learning_rate, color=colour_of(1), linewidth=1)
     ax.plot(rates, shares, "o-", color=colour_of(0))
     for index, point in enumerate(zip(rates, shares, strict=True)):
         ax.annotate(str(index + 1), point, (5, 5), textcoords="offset points")
-    outcome = "Converged" if attrs["converged"] else "Did not converge; stopped"
+    outcome = "Converged" if search.converged else "Did not converge; stopped"
     ax.set(xscale="log", xlabel="Learning rate", ylabel="Bootstrap coverage in each round")
-    ax.set_title(f"{outcome} at {attrs['learning_rate']:.3g}", fontsize="medium")
+    ax.set_title(f"{outcome} at {search.learning_rate:.3g}", fontsize="medium")
 
 
 def _draw_joint(ax: Axes, joint: JointCalibration) -> None:
