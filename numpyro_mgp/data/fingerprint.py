@@ -9,14 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_mgp.data.call import Call, as_arrays
+from numpyro_mgp.compute.trees import Array
+from numpyro_mgp.data.call import Argument, Call, as_arrays
 from numpyro_mgp.errors import DataError
+
+# For each argument: digests of its numeric arrays, and its column names if it has any.
+Fingerprint = Mapping[str, Mapping[str, Any]]
 
 _SAMPLED_VALUES, _MAX_ARRAYS = 10_000, 200
 
 
-def fingerprint(call: Call) -> dict[str, Any]:
-    """For each argument: digests of its numeric arrays, and its column names if it has any."""
+def fingerprint(call: Call) -> Fingerprint:
     return {
         name: {"digests": [digest(x) for x in _arrays(value)], "columns": _columns(value)}
         for name, value in call.arguments.items()
@@ -27,18 +30,18 @@ def to_attr(call: Call) -> str:
     return json.dumps(fingerprint(call))
 
 
-def digest(array: Any) -> str:
+def digest(array: Array) -> str:
     """The same for any container or precision of the same numbers."""
     values = np.ravel(array)
     sample = values[:: len(values) // _SAMPLED_VALUES + 1].astype(np.float32)
     return blake2b(sample.tobytes() + str(len(values)).encode(), digest_size=6).hexdigest()
 
 
-def digests(known: Mapping[str, Any]) -> set[str]:
+def digests(known: Fingerprint) -> set[str]:
     return {x for argument in known.values() for x in argument["digests"]}
 
 
-def is_part_of(call: Call, known: Mapping[str, Any]) -> bool:
+def is_part_of(call: Call, known: Fingerprint) -> bool:
     """Whether every argument is as it was, but for arrays that are left out."""
     for name, argument in fingerprint(call).items():
         before = iter(known.get(name, {}).get("digests", ()))
@@ -47,7 +50,7 @@ def is_part_of(call: Call, known: Mapping[str, Any]) -> bool:
     return True
 
 
-def align(call: Call, known: Mapping[str, Any]) -> Call:
+def align(call: Call, known: Fingerprint) -> Call:
     """Put data frames' columns in the order that they had before, and refuse other ones."""
     changes = {}
     for name, value in call.arguments.items():
@@ -62,17 +65,17 @@ def align(call: Call, known: Mapping[str, Any]) -> Call:
     return replace(call, args=args, kwargs={**call.kwargs, **changes})
 
 
-def is_numeric(value: Any) -> bool:
+def is_numeric(value: Argument) -> bool:
     is_array = isinstance(value, np.ndarray | jax.Array) and isinstance(value.dtype, np.dtype)
     return is_array and value.ndim > 0 and value.dtype.kind in "biuf"
 
 
-def _arrays(value: Any) -> list[np.ndarray]:
+def _arrays(value: Argument) -> list[np.ndarray]:
     """A matrix gives its columns, as a data frame of the same numbers does."""
     leaves = jax.tree.leaves(as_arrays(value, lambda x: [as_arrays(x[c]) for c in x.columns]))
     arrays = [np.asarray(x) for x in leaves if is_numeric(x)]
     return [x for a in arrays for x in (a.T[:_MAX_ARRAYS] if a.ndim == 2 else [a])][:_MAX_ARRAYS]
 
 
-def _columns(value: Any) -> list[str] | None:
+def _columns(value: Argument) -> list[str] | None:
     return [str(name) for name in value.columns] if hasattr(value, "columns") else None

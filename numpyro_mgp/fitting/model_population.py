@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_mgp.data.call import Call
+from numpyro_mgp.data.call import Argument, Call
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.functionals.population import NUM_REPLICATES, Arrays, Population
 from numpyro_mgp.model import families
@@ -26,7 +25,7 @@ class ModelPopulation(Population):
     _structure: Structure
     _position: jax.Array
 
-    def expected(self, **changes: Any) -> Arrays:
+    def expected(self, **changes: Argument) -> Arrays:
         call = self.call.changed(changes)
 
         def means(key: jax.Array) -> Arrays:

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numpyro_mgp.data.call import Call, on_device
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.data.call import Args, Argument, Call, Kwargs, on_device
 from numpyro_mgp.errors import DataError, ModelError
 
 Arrays = dict[str, jax.Array]
@@ -24,40 +24,51 @@ NUM_REPLICATES = 256
 class Population(ABC):
     """One posterior draw of the whole population, as a weighted sample.
 
-    Each *member* has the covariates of one observed row and an outcome of its own.
+    A functional receives one; you never make one. Each *member* has the covariates of one
+    observed row and an outcome of its own: see `outcomes`, `weights` and `rows`.
 
     Attributes:
-        outcomes: each member's outcome, by site.
-        weights: each member's share of the population; they sum to 1.
-        rows: the observed row whose covariates each member has.
-        row_weights: each observed row's share of the population; they sum to 1.
-        args, kwargs: the arguments of ``run``.
+        row_weights: each observed row's share of the population. They sum to 1.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> from numpyro_mgp.engines import BayesianBootstrap
+        >>> def share(population):
+        ...     return {"share": population.weights @ (population.outcomes["y"] > 0)}
+        >>> fit = mgp.MGP(BayesianBootstrap(), share).run(jax.random.key(0), np.arange(-9.0, 41))
+        >>> round(float(fit.posterior["share"].mean()), 1)
+        0.8
     """
 
     call: Call
     _key: jax.Array
     row_weights: jax.Array
     # Stopped at a horizon: the weights of the observed rows, and the rows simulated.
-    _finite: tuple[jax.Array, jax.Array, Any] | None
+    _finite: tuple[jax.Array, jax.Array, Tree] | None
 
     @property
-    def args(self) -> tuple[Any, ...]:
+    def args(self) -> Args:
+        """The positional arguments of ``run``."""
         return on_device(self.call.args)
 
     @property
-    def kwargs(self) -> dict[str, Any]:
+    def kwargs(self) -> Kwargs:
+        """The keyword arguments of ``run``."""
         return on_device(dict(self.call.kwargs))
 
     @property
     def outcomes(self) -> Arrays:
+        """Each member's outcome, by site."""
         return self._members[0]
 
     @property
     def weights(self) -> jax.Array:
+        """Each member's share of the population. They sum to 1."""
         return self._members[1]
 
     @property
     def rows(self) -> jax.Array:
+        """The observed row whose covariates each member has."""
         return self._members[2]
 
     @property
@@ -66,15 +77,23 @@ class Population(ABC):
         return self._finite is None
 
     @abstractmethod
-    def expected(self, **changes: Any) -> Arrays:
-        """Each observed row's expected outcome, by site, with some arguments replaced."""
+    def expected(self, **changes: Argument) -> Arrays:
+        """Each observed row's expected outcome.
+
+        Args:
+            **changes: the model's arguments to replace, by name. A scalar fills the array
+                that it replaces, as in ``expected(arm=1)``.
+
+        Returns:
+            By site, an array whose first axis is the rows. Average it with ``row_weights``.
+        """
 
     @abstractmethod
     def _replicates(self) -> tuple[Arrays, jax.Array]:
         """Outcomes that stand for each row's law, and their shares, by (replicate, row)."""
 
     @abstractmethod
-    def _completed(self, rows: jax.Array, simulated: Any) -> Arrays:
+    def _completed(self, rows: jax.Array, simulated: Tree) -> Arrays:
         """The observed outcomes, followed by those of the simulated rows."""
 
     @cached_property
@@ -90,6 +109,7 @@ class Population(ABC):
         return outcomes, weights / weights.sum(), jnp.concatenate([observed, rows])
 
 
+# Any JAX function from a population to a dict of arrays, which become variables of the fit.
 Functional = Callable[[Population], Mapping[str, ArrayLike]]
 
 

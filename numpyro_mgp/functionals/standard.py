@@ -1,7 +1,6 @@
 """The functionals that come with the library."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,31 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from numpyro_mgp.compute.minimise import minimise
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import tables
-from numpyro_mgp.data.call import as_arrays
+from numpyro_mgp.data.call import Argument, Kwargs, as_arrays
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.functionals.population import Functional, Population
 
 
 def mean(site: str | None = None, *, name: str = "mean") -> Functional:
-    """The population mean of an outcome."""
+    """The population mean of an outcome.
+
+    Args:
+        site: the outcome, if the model has several.
+        name: the variable's name in the fit.
+
+    Returns:
+        A functional, for a method's ``functional`` option. It has the shape of one outcome.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> from numpyro_mgp.engines import BayesianBootstrap
+        >>> method = mgp.MGP(BayesianBootstrap(), mgp.functionals.mean())
+        >>> fit = method.run(jax.random.key(0), np.linspace(0, 6, 50))
+        >>> fit.posterior["mean"].mean(["chain", "draw"]).values.round()
+        np.float...(3.0)
+    """
 
     def functional(population: Population) -> dict[str, jax.Array]:
         if population.is_limit:
@@ -32,7 +48,24 @@ def mean(site: str | None = None, *, name: str = "mean") -> Functional:
 def quantile(
     q: float | Sequence[float], site: str | None = None, *, name: str = "quantile"
 ) -> Functional:
-    """The population quantiles of an outcome, at one level or several."""
+    """The population quantiles of an outcome.
+
+    Args:
+        q: a level strictly between 0 and 1, or several.
+        site: the outcome, if the model has several.
+        name: the variable's name in the fit.
+
+    Returns:
+        A functional, for a method's ``functional`` option. Several levels make its first axis.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> from numpyro_mgp.engines import BayesianBootstrap
+        >>> method = mgp.MGP(BayesianBootstrap(), mgp.functionals.quantile([0.25, 0.75]))
+        >>> fit = method.run(jax.random.key(0), np.linspace(0, 4, 50))
+        >>> fit.posterior["quantile"].mean(["chain", "draw"]).values.round()
+        array([1., 3.]...)
+    """
     levels = np.asarray(q, float)
     if not ((levels > 0) & (levels < 1)).all():
         raise DataError(f"`q` is {q}. Pass levels strictly between 0 and 1.")
@@ -46,8 +79,8 @@ def quantile(
 
 
 def average_effect(
-    treated: Mapping[str, Any],
-    control: Mapping[str, Any],
+    treated: Kwargs,
+    control: Kwargs,
     site: str | None = None,
     *,
     scale: float = 1.0,
@@ -58,7 +91,25 @@ def average_effect(
     Args:
         treated, control: the model's arguments to replace, by name. A scalar fills
             the array that it replaces, as in ``{"arm": 1}``.
+        site: the outcome, if the model has several.
         scale: multiplies the effect, to undo a standardised outcome.
+        name: the variable's name in the fit.
+
+    Returns:
+        A functional, for a method's ``functional`` option. It has the shape of one outcome.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(arm, y=None):
+        ...     b = numpyro.sample("b", dist.Normal(0, 10).expand([2]))
+        ...     numpyro.sample("y", dist.Normal(b[0] + b[1] * arm, 1), obs=y)
+        >>> arm = np.arange(200) % 2
+        >>> effect = mgp.functionals.average_effect({"arm": 1}, {"arm": 0})
+        >>> method = mgp.MGP(mgp.engines.Parametric(model), effect)
+        >>> fit = method.run(jax.random.key(0), arm, np.random.default_rng(0).normal(2 * arm))
+        >>> round(float(fit.posterior["average_effect"].mean()))
+        2
     """
 
     def functional(population: Population) -> dict[str, jax.Array]:
@@ -69,7 +120,7 @@ def average_effect(
 
 
 def least_squares(
-    covariates: Any = 0,
+    covariates: int | str | Argument = 0,
     site: str | None = None,
     *,
     intercept: bool = False,
@@ -79,7 +130,20 @@ def least_squares(
 
     Args:
         covariates: an argument of ``run``, by position or name, or the matrix itself.
+        site: the outcome, if the model has several.
         intercept: whether to put a column of ones first.
+        name: the variable's name in the fit.
+
+    Returns:
+        A functional, for a method's ``functional`` option. It has one value for each column.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> from numpyro_mgp.engines import BayesianBootstrap
+        >>> method = mgp.MGP(BayesianBootstrap(), mgp.functionals.least_squares(intercept=True))
+        >>> fit = method.run(jax.random.key(0), x := np.arange(20.0), 1 + 2 * x)
+        >>> fit.posterior["least_squares"].mean(["chain", "draw"]).values.round()
+        array([1., 2.]...)
     """
 
     def functional(population: Population) -> dict[str, jax.Array]:
@@ -108,9 +172,9 @@ def least_squares(
 
 
 def minimizer(
-    loss: Callable[..., Any],
-    init: Any,
-    covariates: Any = None,
+    loss: Callable[..., jax.Array],
+    init: Tree,
+    covariates: int | str | Argument | None = None,
     site: str | None = None,
     *,
     name: str = "minimizer",
@@ -119,8 +183,24 @@ def minimizer(
 
     Args:
         loss: one member's, as ``loss(params, y)``, or ``loss(params, y, x)`` with covariates.
+            Write it with ``jax.numpy``.
         init: where to start: an array, or a dict of them, which then names the results.
-        covariates: as for `least_squares`.
+        covariates: an argument of ``run``, by position or name, or the array itself.
+        site: the outcome, if the model has several.
+        name: the variable's name in the fit.
+
+    Returns:
+        A functional, for a method's ``functional`` option. It has the shape of ``init``.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> from numpyro_mgp.engines import BayesianBootstrap
+        >>> def loss(centre, y):
+        ...     return jax.numpy.hypot(1, y - centre)
+        >>> method = mgp.MGP(BayesianBootstrap(), mgp.functionals.minimizer(loss, 0.0))
+        >>> fit = method.run(jax.random.key(0), np.linspace(0, 6, 50))
+        >>> fit.posterior["minimizer"].mean(["chain", "draw"]).values.round()
+        np.float...(3.0)
     """
 
     def functional(population: Population) -> dict[str, jax.Array]:
@@ -139,7 +219,7 @@ def minimizer(
     return functional
 
 
-def _covariates(population: Population, which: Any) -> np.ndarray:
+def _covariates(population: Population, which: Argument) -> np.ndarray:
     call = population.call
     if isinstance(which, int | str):
         given = {k: x for k, x in call.arguments.items() if x is not None}
@@ -180,7 +260,7 @@ def _quantile(values: jax.Array, weights: jax.Array, level: float) -> jax.Array:
     """
     weights = weights.reshape(-1, *(1,) * (values.ndim - 1))
 
-    def narrow(bounds: Any) -> Any:
+    def narrow(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
         # Halving on the arcsinh scale gets through heavy tails quickly.
         middle = jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2)

@@ -1,19 +1,19 @@
 """Bands around new groups' predictions, and how they fare on held-out groups."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from numpyro_mgp.data.call import as_arrays
+from numpyro_mgp.data.call import Argument, as_arrays
 from numpyro_mgp.errors import DataError, check_positive
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.inference_data import Fit, group_of
 from numpyro_mgp.fits.scalars import VarNames, check_prob
 
 
 def bands(
-    prediction: Any,
+    prediction: Fit,
     var_names: VarNames = None,
     *,
     prob: float = 0.9,
@@ -25,12 +25,30 @@ def bands(
     a group's rows that were not given, in all the chosen variables, with probability ``prob``.
 
     Args:
+        prediction: what `NewGroups.predict` returned.
         var_names: outcomes, or their noiseless ``<site>_mean``; by default, all outcomes.
+        prob: the probability of each kind of band.
         multiplier: widen by this, from `evaluate_bands`, and not by what the model implies.
 
     Returns:
         By (variable, row): ``group``, ``given``, ``median``, ``lower``, ``upper``,
         ``simultaneous_lower`` and ``simultaneous_upper``.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(group, y=None):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 10))
+        ...     with numpyro.plate("groups", group.max() + 1):
+        ...         level = numpyro.sample("level", dist.Normal(mu, 1))
+        ...     numpyro.sample("y", dist.Normal(level[group], 1), obs=y)
+        >>> key, rng, group = jax.random.key(0), np.random.default_rng(0), np.arange(60) // 3
+        >>> y = rng.normal(rng.normal(size=(2, 20))[:, group])
+        >>> fit = mgp.Bayes(model).run(key, group, y[0])
+        >>> prediction = mgp.NewGroups(model, fit, "groups").predict(key, group)
+        >>> table = mgp.bands(prediction, prob=0.9).loc["y"]
+        >>> len(table), bool((table["simultaneous_upper"] > table["upper"]).all())
+        (60, True)
     """
     table, draws = _pointwise(prediction, var_names, prob)
     if multiplier is None:
@@ -51,25 +69,55 @@ def bands(
 
 
 class Evaluation(NamedTuple):
-    """``multiplier`` is NaN if there are too few groups for the level."""
+    """How bands fared on held-out groups.
 
-    summary: pd.DataFrame  # the mean over groups of each score, and its standard error
+    Attributes:
+        summary: the ``coverage`` of the ``pointwise`` and ``simultaneous`` bands, and its ``se``.
+        by_group: each group's share of rows in their ``pointwise`` band, whether all were in
+            the ``simultaneous`` one, and its largest ``deviation`` in band widths.
+        multiplier: with this, `bands` holds all the rows of a further such group with
+            probability at least ``prob``, even if the model is wrong. NaN with under
+            prob/(1 − prob) groups.
+    """
+
+    summary: pd.DataFrame
     by_group: pd.DataFrame
     multiplier: float
 
 
 def evaluate_bands(
-    prediction: Any, truth: Mapping[str, Any], *, prob: float = 0.9, multiplier: float | None = None
+    prediction: Fit,
+    truth: Mapping[str, Argument],
+    *,
+    prob: float = 0.9,
+    multiplier: float | None = None,
 ) -> Evaluation:
     """Score `bands` on held-out groups, each of which counts once.
 
     Args:
+        prediction: what `NewGroups.predict` returned.
         truth: each variable's true values. NaN, and outcomes that were given, are skipped.
+        prob, multiplier: those of the `bands` to score.
 
     Returns:
-        ``pointwise``, a group's share of rows in their band, and ``simultaneous``, whether
-        all were in that band. With the ``multiplier``, `bands` holds all the rows of a further
-        such group with probability at least ``prob``, even if the model is wrong.
+        An `Evaluation`: the coverage in ``summary``, each group's scores in ``by_group``,
+        and a conformal ``multiplier`` to pass to `bands`.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(group, y=None):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 10))
+        ...     with numpyro.plate("groups", group.max() + 1):
+        ...         level = numpyro.sample("level", dist.Normal(mu, 1))
+        ...     numpyro.sample("y", dist.Normal(level[group], 1), obs=y)
+        >>> key, rng, group = jax.random.key(0), np.random.default_rng(0), np.arange(60) // 3
+        >>> y = rng.normal(rng.normal(size=(2, 20))[:, group])
+        >>> fit = mgp.Bayes(model).run(key, group, y[0])
+        >>> prediction = mgp.NewGroups(model, fit, "groups").predict(key, group)
+        >>> scores = mgp.evaluate_bands(prediction, {"y": y[1]})
+        >>> len(scores.by_group), list(scores.summary.index)
+        (20, ['pointwise', 'simultaneous'])
     """
     names, rows = list(truth), _pointwise(prediction, list(truth), prob)[0]
     table = bands(prediction, names, prob=prob, multiplier=multiplier)
@@ -97,7 +145,7 @@ def evaluate_bands(
 
 
 def _pointwise(
-    prediction: Any, var_names: VarNames, prob: float
+    prediction: Fit, var_names: VarNames, prob: float
 ) -> tuple[pd.DataFrame, np.ndarray]:
     check_prob(prob)
     if "predictions_constant_data" not in prediction:

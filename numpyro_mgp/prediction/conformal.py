@@ -2,41 +2,46 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.data.call import Args, Argument, Kwargs
 from numpyro_mgp.errors import DataError, check_count, warn
+from numpyro_mgp.fits.inference_data import Fit
 from numpyro_mgp.fits.scalars import check_prob
-from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
+from numpyro_mgp.model.kernels import ModelOrKernel
 from numpyro_mgp.prediction.grid import candidates, log_mean_weight
-from numpyro_mgp.prediction.predictive import Predictive
+from numpyro_mgp.prediction.predictive import Precedent, Predictive
 from numpyro_mgp.prediction.sets import Member, PredictionSets, Scale, find_ends, landmarks
+from numpyro_mgp.prediction.tilt import LabelWeight
 
 # Equal densities from separate programs differ by rounding, and ties must count as ties.
 TIE = 2e-5
 _ROUGH_DRAWS = 64
 _BRACKET = 0.08  # how far a rough end is likely to be off, as a share of the grid's middle half
+# From log predictive densities and their outcomes to conformity scores.
+Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    site: str
-    inputs: Any  # the fingerprint of the arguments
+    precedent: Precedent
     conformity: np.ndarray  # each row's log predictive density, tilted or not, in rising order
     weights: np.ndarray  # in that order
     order: np.ndarray  # their row numbers
-    extra: Any = None
+    extra: Tree = None
 
 
 @dataclass(frozen=True, eq=False)
 class Conformal:
     """What split and full conformal prediction share."""
 
-    model: Any
-    fit: Any
+    model: ModelOrKernel
+    fit: Fit
     prob: float = 0.9
-    label_weight: Callable[[Any], Any] | None = None
+    label_weight: LabelWeight | None = None
     _: KW_ONLY
     plug_in: bool = False
     site: str | None = None
@@ -47,12 +52,8 @@ class Conformal:
         if not (self.label_weight is None or callable(self.label_weight)):
             raise DataError("`label_weight` is not a function. Pass w(y), as `ClassWeights` is.")
 
-    def _predictive(self, args: Any, kwargs: Any) -> Predictive:
-        known = self.calibration
-        rows = GivenRows.read(
-            self.model, read_fit(self.fit), args, kwargs, like=known and known.inputs
-        )
-        return Predictive.create(rows, known.site if known else self.site)
+    def _labelled_rows(self, args: Args, kwargs: Kwargs) -> Predictive:
+        return Predictive.read(self.model, self.fit, args, kwargs, Precedent(self.site))
 
     def _calibration(self, predictive: Predictive, scores: np.ndarray) -> Calibration:
         y, mask = predictive.labels()
@@ -63,7 +64,7 @@ class Conformal:
                 f"{needed}. Pass more rows, or lower `prob`."
             )
         order = np.flatnonzero(mask)[np.argsort(scores[mask])]
-        weights = self.weigh(y[order], np.ones(len(order), bool))
+        weights = self._weigh(y[order], np.ones(len(order), bool))
         if not 0 < weights.sum() < np.inf:
             raise DataError(
                 f"`label_weight` sums to {weights.sum()} over the calibration rows. Make it "
@@ -71,13 +72,13 @@ class Conformal:
             )
         if (effective := 1 / np.sum((weights / weights.sum()) ** 2)) < needed - 1e-6:
             raise DataError(
-                f"Under `label_weight` the {len(order)} rows are worth {effective:.1f}, and a "
-                f"level of {self.prob} needs {needed}. Pass more rows, or clip the weights."
+                f"Under `label_weight` the {len(order)} rows have an effective sample size of "
+                f"{effective:.1f}, and a level of {self.prob} needs {needed}. Pass more rows, "
+                "or clip the weights."
             )
-        inputs = predictive.rows.inputs
-        return Calibration(predictive.site, inputs, scores[order], weights, order)
+        return Calibration(predictive.precedent, scores[order], weights, order)
 
-    def weigh(self, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
+    def _weigh(self, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
         """w(y) for the ``possible`` values, and 0 for the rest."""
         weights = possible.astype(float)
         if self.label_weight is None or not possible.any():
@@ -97,10 +98,10 @@ class Conformal:
         """Small whole numbers as integers, which can index a table of class weights."""
         return y.astype(int) if (y == y.round()).all() and 0 <= y.min() <= y.max() < 1000 else y
 
-    def accepts(self, below: np.ndarray, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
+    def _accepts(self, below: np.ndarray, y: np.ndarray, possible: np.ndarray) -> np.ndarray:
         """The test, given the weight of the calibration rows that conform no better than y."""
         assert self.calibration is not None
-        own = 0 if self.plug_in else np.minimum(self.weigh(y, possible), 1e300)
+        own = 0 if self.plug_in else np.minimum(self._weigh(y, possible), 1e300)
         share = (below + own) / (self.calibration.weights.sum() + own)
         return possible & (share > 1 - self.prob + 1e-12)
 
@@ -108,15 +109,15 @@ class Conformal:
         assert self.calibration is not None
         totals = np.append(0, np.cumsum(self.calibration.weights))
         ranks = np.searchsorted(self.calibration.conformity, scores + TIE, side="right")
-        return self.accepts(totals[ranks], y, possible)
+        return self._accepts(totals[ranks], y, possible)
 
-    def _new_rows(self, args: Any, kwargs: Any) -> Predictive:
+    def _new_rows(self, args: Args, kwargs: Kwargs) -> Predictive:
         if self.calibration is None:
             raise DataError("Nothing is calibrated yet. Call `predict` on `calibrate`'s result.")
-        return self._predictive(args, kwargs)
+        return Predictive.read(self.model, self.fit, args, kwargs, self.calibration.precedent)
 
     def _sets(
-        self, predictive: Predictive, member: Member, tilt: Any, precision: float
+        self, predictive: Predictive, member: Member, tilt: Score, precision: float
     ) -> PredictionSets:
         """A rough density on a fine grid shows where the costly test must look."""
         grid, outcome = candidates(predictive), predictive.outcome
@@ -136,16 +137,36 @@ class Conformal:
 
 @dataclass(frozen=True, eq=False)
 class SplitConformal(Conformal):
-    """Sets that cover at least ``prob`` of new outcomes, whether or not the model is right.
+    """Split conformal sets, which cover new outcomes whether or not the model is right.
+
+    Call `calibrate` with held-out rows, then `predict` on its result.
 
     Args:
-        model, fit: any fit of the model, to rows other than those that calibrate.
-        label_weight: w(y), the target's density of the outcome over the source's, up to a factor.
+        model: the model that made the fit, or its kernel.
+        fit: any fit of the model, to rows other than those that calibrate.
+        prob: the least share of new outcomes that the sets cover.
+        label_weight: under label shift, a function w(y): the target's density of the outcome
+            over the source's, up to a factor. See `ClassWeights` and `ExponentialTilt`.
         plug_in: leave a candidate's own weight out of its threshold. That bounds the sets,
             but covers only in large samples.
-        tilt_predictive: rank outcomes by the predictive times w(y), renormalised.
         site: the outcome, if the model has several.
+        tilt_predictive: rank outcomes by the predictive density times w(y), renormalised.
         num_draws: the most draws to average the density over. Coverage holds for any.
+        calibration: set by `calibrate`.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(x, y=None):
+        ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+        ...     numpyro.sample("y", dist.Normal(slope * x, 1), obs=y)
+        >>> key, rng = jax.random.key(0), np.random.default_rng(0)
+        >>> x = rng.normal(size=(3, 200))
+        >>> y = 2 * x + rng.normal(size=(3, 200))
+        >>> fit = mgp.Bayes(model).run(key, x[0], y[0])
+        >>> sets = mgp.SplitConformal(model, fit, prob=0.9).calibrate(x[1], y[1]).predict(x[2])
+        >>> len(sets), bool(0.8 < sets.contains(y[2]).mean() < 0.98)
+        (200, True)
     """
 
     _: KW_ONLY
@@ -156,9 +177,17 @@ class SplitConformal(Conformal):
         super().__post_init__()
         check_count("num_draws", self.num_draws)
 
-    def calibrate(self, /, *args: Any, **kwargs: Any) -> Self:
-        """A copy that is calibrated on these rows, which the fit must not have seen."""
-        predictive = replace(self, calibration=None)._predictive(args, kwargs)
+    def calibrate(self, /, *args: Argument, **kwargs: Argument) -> Self:
+        """Calibrate on rows that the fit has not seen.
+
+        Args:
+            *args, **kwargs: the model's arguments for those rows, with their outcomes. A level
+                of ``prob`` needs at least prob/(1 − prob) rows.
+
+        Returns:
+            A calibrated copy. `SplitConformal` has an example.
+        """
+        predictive = self._labelled_rows(args, kwargs)
         y = predictive.labels()[0][None]
         if predictive.rows.are_fitted:
             raise DataError(
@@ -170,8 +199,15 @@ class SplitConformal(Conformal):
             warn("Many outcomes lie outside the model's support, where no set can cover them.")
         return replace(self, calibration=self._calibration(predictive, scores))
 
-    def predict(self, /, *args: Any, **kwargs: Any) -> PredictionSets:
-        """The sets for these rows. Leave out their outcomes, or pass None."""
+    def predict(self, /, *args: Argument, **kwargs: Argument) -> PredictionSets:
+        """Find a set for each new row.
+
+        Args:
+            *args, **kwargs: the model's arguments. Leave out the outcomes, or pass None.
+
+        Returns:
+            `PredictionSets`, on the scale of the outcome's site.
+        """
         predictive = self._new_rows(args, kwargs)
         tilt = self._tilt(predictive)
 
@@ -181,13 +217,13 @@ class SplitConformal(Conformal):
 
         return self._sets(predictive, member, tilt, precision=2e-4)
 
-    def _tilt(self, predictive: Predictive) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    def _tilt(self, predictive: Predictive) -> Score:
         if not self.tilt_predictive:
             return lambda density, y: density
-        total = log_mean_weight(predictive, self.weigh, self.num_draws)
+        total = log_mean_weight(predictive, self._weigh, self.num_draws)
 
         def tilt(density: np.ndarray, y: np.ndarray) -> np.ndarray:
-            weights = self.weigh(y, density > -np.inf).clip(1e-300, 1e300)
+            weights = self._weigh(y, density > -np.inf).clip(1e-300, 1e300)
             return density + np.log(weights) - total
 
         return tilt

@@ -1,7 +1,7 @@
 """Full conformal Bayes, by the add-one-in importance sampling of Fong and Holmes (2021)."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ import numpy as np
 
 from numpyro_mgp.compute.runtime import float_dtype, parallel_map
 from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
 from numpyro_mgp.fits.inference_data import group_of
 from numpyro_mgp.prediction.conformal import TIE, Conformal
@@ -22,10 +24,35 @@ _MIN_ESS = 20
 
 @dataclass(frozen=True, eq=False)
 class FullConformal(Conformal):
-    """Conformal sets that need no held-out rows: calibrate on the fitted ones.
+    """Full conformal sets, which need no held-out rows.
 
-    Each candidate outcome joins the data by reweighting the draws, so the fit must be an
-    ordinary posterior. It takes `SplitConformal`'s ``label_weight``, ``plug_in`` and ``site``.
+    Call `calibrate` with the fitted rows, then `predict` on its result. Each candidate
+    outcome joins the data by importance weights on the draws.
+
+    Args:
+        model: the model that made the fit, or its kernel.
+        fit: an ordinary posterior: from `Bayes`, unbagged `PosteriorPredictive` or your own MCMC.
+        prob: the least share of new outcomes that the sets cover.
+        label_weight: under label shift, a function w(y): the target's density of the outcome
+            over the source's, up to a factor. See `ClassWeights` and `ExponentialTilt`.
+        plug_in: leave a candidate's own weight out of its threshold. That bounds the sets,
+            but covers only in large samples.
+        site: the outcome, if the model has several.
+        calibration: set by `calibrate`.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(x, y=None):
+        ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+        ...     numpyro.sample("y", dist.Normal(slope * x, 1), obs=y)
+        >>> key, rng = jax.random.key(0), np.random.default_rng(0)
+        >>> x = rng.normal(size=(3, 200))
+        >>> y = 2 * x + rng.normal(size=(3, 200))
+        >>> fit = mgp.Bayes(model).run(key, x[0], y[0])
+        >>> sets = mgp.FullConformal(model, fit, prob=0.9).calibrate(x[0], y[0]).predict(np.ones(1))
+        >>> sets.contains(2), sets.contains(6)
+        (array([ True]), array([False]))
     """
 
     def __post_init__(self) -> None:
@@ -39,9 +66,16 @@ class FullConformal(Conformal):
                 "likelihood would not add that row. Use `SplitConformal`, or fit with `Bayes`."
             )
 
-    def calibrate(self, /, *args: Any, **kwargs: Any) -> Self:
-        """A copy that is calibrated on these rows, which must be the fitted ones."""
-        predictive = replace(self, calibration=None)._predictive(args, kwargs)
+    def calibrate(self, /, *args: Argument, **kwargs: Argument) -> Self:
+        """Calibrate on the fitted rows.
+
+        Args:
+            *args, **kwargs: the arguments that the model was fitted to, with the outcomes.
+
+        Returns:
+            A calibrated copy. `FullConformal` has an example.
+        """
+        predictive = self._labelled_rows(args, kwargs)
         y = predictive.labels()[0].astype(float_dtype())
         _check_exchangeable(predictive)
         replay = predictive.replay
@@ -54,8 +88,15 @@ class FullConformal(Conformal):
         extra = densities, peaks, (shares / shares.sum()).astype(y.dtype)
         return replace(self, calibration=replace(calibration, extra=jax.device_put(extra)))
 
-    def predict(self, /, *args: Any, **kwargs: Any) -> PredictionSets:
-        """The sets for these rows, with the least effective sample size within each."""
+    def predict(self, /, *args: Argument, **kwargs: Argument) -> PredictionSets:
+        """Find a set for each new row.
+
+        Args:
+            *args, **kwargs: the model's arguments. Leave out the outcomes, or pass None.
+
+        Returns:
+            `PredictionSets`, whose ``ess`` is the least effective sample size within each.
+        """
         predictive = self._new_rows(args, kwargs)
         assert self.calibration is not None
         draws, fitted = jax.device_put(predictive.replay.draws), self.calibration.extra
@@ -64,28 +105,29 @@ class FullConformal(Conformal):
         program, weights = predictive.program, self.calibration.weights
 
         def reweighted(columns: np.ndarray) -> np.ndarray:
-            def one(y: np.ndarray) -> Any:
+            def one(y: np.ndarray) -> Tree:
                 return run(
                     program, draws, y.astype(float_dtype()), *fitted, how=_add_one_in, hot=True
                 )
 
             return np.array(parallel_map(one, columns), float).swapaxes(0, 1)
 
-        worths = []
+        sample_sizes = []
 
         def member(y: np.ndarray) -> np.ndarray:
             share, count, ess = reweighted(y)
             below = count if self.label_weight is None else share * weights.sum()
-            inside = self.accepts(below, y, ess > 0)
-            worths.append(np.where(inside, ess, np.nan))
+            inside = self._accepts(below, y, ess > 0)
+            sample_sizes.append(np.where(inside, ess, np.nan))
             return inside
 
         sets = self._sets(predictive, member, lambda density, y: density, precision=0.011)
-        ess = np.fmin.reduce(np.concatenate(worths))
+        ess = np.fmin.reduce(np.concatenate(sample_sizes))
         if (poor := ess < _MIN_ESS).any():
             warn(
                 f"For {poor.sum()} rows, the first being row {poor.argmax()}, the reweighted draws "
-                f"are worth under {_MIN_ESS}. Fit with more draws, or use `SplitConformal`."
+                f"have an effective sample size under {_MIN_ESS}. Fit with more draws, or use "
+                "`SplitConformal`."
             )
         return replace(sets, ess=ess)
 
@@ -106,11 +148,11 @@ def _check_exchangeable(predictive: Predictive) -> None:
         )
 
 
-def _terms(program: Program, draws: Any, y: jax.Array) -> jax.Array:
+def _terms(program: Program, draws: Tree, y: jax.Array) -> jax.Array:
     return jax.vmap(lambda draw: program(draw, NO_KEY, y))(draws)
 
 
-def _fitted(program: Program, draws: Any, y: jax.Array) -> Any:
+def _fitted(program: Program, draws: Tree, y: jax.Array) -> tuple[jax.Array, ...]:
     """Each row's densities over their peak, the log of that peak, and its log mean density."""
     terms = _terms(program, draws, y)
     peaks = jnp.nan_to_num(terms.max(0), neginf=0)
@@ -119,8 +161,13 @@ def _fitted(program: Program, draws: Any, y: jax.Array) -> Any:
 
 
 def _add_one_in(
-    program: Program, draws: Any, y: Any, densities: Any, peaks: Any, shares: Any
-) -> Any:
+    program: Program,
+    draws: Tree,
+    y: jax.Array,
+    densities: jax.Array,
+    peaks: jax.Array,
+    shares: jax.Array,
+) -> tuple[jax.Array, ...]:
     """By row: the share and the number of fitted rows that conform no better, and the ESS."""
     terms = _terms(program, draws, y)
     peak = terms.max(0)

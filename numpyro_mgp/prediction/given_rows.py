@@ -3,21 +3,20 @@
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from numpyro_mgp.data import fingerprint
-from numpyro_mgp.data.call import Call
+from numpyro_mgp.data.call import Args, Call, Kwargs
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.inference_data import Fit, group_of
 from numpyro_mgp.jobs.draws import saved_name
-from numpyro_mgp.model.kernels import model_of
+from numpyro_mgp.model.kernels import ModelOrKernel, model_of
 from numpyro_mgp.prediction.new_rows import Observed, check_new, read_rows
 from numpyro_mgp.prediction.replay import Replay, Saved
 
 
-def read_fit(fit: Any) -> Saved:
+def read_fit(fit: Fit) -> Saved:
     if isinstance(fit, dict) or not hasattr(fit, "posterior"):
         raise DataError(
             'Pass one fit as InferenceData, such as `fits["Bayes"]` or `az.from_numpyro(mcmc)`.'
@@ -39,21 +38,17 @@ class GivenRows:
     are_fitted: bool
     given: Call  # before its arguments were converted
 
-    @property
-    def inputs(self) -> dict[str, Any]:
-        return fingerprint.fingerprint(self.given)
-
     @classmethod
     def read(
         cls,
-        model: Any,
+        model: ModelOrKernel,
         saved: Saved,
-        args: Any,
-        kwargs: Any,
+        args: Args,
+        kwargs: Kwargs,
         fresh: Collection[str] = (),
-        like: Any = None,
+        like: fingerprint.Fingerprint | None = None,
     ) -> "GivenRows":
-        """``like`` is the ``inputs`` of earlier rows, whose order of columns these take too."""
+        """``like`` is the fingerprint of earlier rows, whose order of columns these take too."""
         call = Call(model_of(model), args, kwargs).completed()
         call = fingerprint.align(fingerprint.align(call, like or {}), saved.inputs or {})
         replay = Replay.create(call, saved, fresh)

@@ -1,6 +1,6 @@
 """Candidate outcomes for each row, placed by simulation so that units do not matter."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,7 +41,9 @@ def _around(ordered: np.ndarray, is_discrete: bool) -> np.ndarray:
     return np.sort(np.concatenate(parts), 0)
 
 
-def log_mean_weight(predictive: Predictive, weigh: Any, num_draws: int) -> np.ndarray:
+def log_mean_weight(
+    predictive: Predictive, weigh: Callable[[np.ndarray, np.ndarray], np.ndarray], num_draws: int
+) -> np.ndarray:
     """log E w(y) under each row's predictive, by the trapezoid rule on its grid."""
     grid = candidates(predictive)
     if not predictive.outcome.num_classes:

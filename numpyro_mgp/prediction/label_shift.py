@@ -1,53 +1,95 @@
 """Estimate how the outcome's distribution differs in a target with no outcomes."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import optimize, special
 
+from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
-from numpyro_mgp.prediction.predictive import Predictive
+from numpyro_mgp.fits.inference_data import Fit
+from numpyro_mgp.model.kernels import ModelOrKernel
+from numpyro_mgp.prediction.predictive import Precedent, Predictive
 from numpyro_mgp.prediction.tilt import ClassWeights, ExponentialTilt
 
 _NUM_DRAWS = 200
 _MIN_SIGNAL = 3.0  # standard errors, in the link between predictions and outcomes
 
 
+class SourceRows(NamedTuple):
+    predicted: np.ndarray
+    y: np.ndarray
+    precedent: Precedent
+
+
 @dataclass(frozen=True, eq=False)
 class LabelShift:
-    """Find the weights under which source rows' predictions average as the target's do.
+    """Estimate label-shift weights from a target sample that has no outcomes.
 
+    They are the weights under which source rows' predictions average as the target's do.
     That holds for the true weights whether or not the model is right, if covariates given
-    the outcome are alike in both populations.
+    the outcome are alike in both populations. Call `calibrate`, then `estimate` on its result.
+
+    Args:
+        model: the model that made the fit, or its kernel.
+        fit: any fit of the model.
+        site: the outcome, if the model has several.
+        source: set by `calibrate`.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(x, y=None):
+        ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+        ...     numpyro.sample("y", dist.Normal(slope * x, 1), obs=y)
+        >>> key, rng = jax.random.key(0), np.random.default_rng(0)
+        >>> x = rng.normal(size=(3, 200))
+        >>> y = 2 * x + rng.normal(size=(3, 200))
+        >>> fit = mgp.Bayes(model).run(key, x[0], y[0])
+        >>> target = x[2][y[2] > -1]  # low outcomes are missing from it
+        >>> weight = mgp.LabelShift(model, fit).calibrate(x[1], y[1]).estimate(target)
+        >>> type(weight).__name__, weight.beta > 0
+        ('ExponentialTilt', True)
     """
 
-    model: Any
-    fit: Any
+    model: ModelOrKernel
+    fit: Fit
     _: KW_ONLY
     site: str | None = None
-    source: Any = None
+    source: SourceRows | None = None
 
-    def calibrate(self, /, *args: Any, **kwargs: Any) -> Self:
-        """A copy that holds these labelled source rows, which serve no other purpose."""
-        predictive = Predictive.create(
-            GivenRows.read(self.model, read_fit(self.fit), args, kwargs), self.site
-        )
+    def calibrate(self, /, *args: Argument, **kwargs: Argument) -> Self:
+        """Take labelled source rows, which neither fit the model nor calibrate conformal sets.
+
+        Args:
+            *args, **kwargs: the model's arguments for those rows, with their outcomes.
+
+        Returns:
+            A copy that holds them. `LabelShift` has an example.
+        """
+        predictive = Predictive.read(self.model, self.fit, args, kwargs, Precedent(self.site))
         y, mask = predictive.labels()
-        source = _predictions(predictive)[mask], y[mask], predictive.rows.inputs
+        source = SourceRows(_predictions(predictive)[mask], y[mask], predictive.precedent)
         return replace(self, site=predictive.site, source=source)
 
-    def estimate(self, /, *args: Any, **kwargs: Any) -> ClassWeights | ExponentialTilt:
-        """A ``label_weight`` for the population that these unlabelled rows come from."""
+    def estimate(self, /, *args: Argument, **kwargs: Argument) -> ClassWeights | ExponentialTilt:
+        """Estimate the weights for the population that some unlabelled rows come from.
+
+        Args:
+            *args, **kwargs: the model's arguments for those rows, without outcomes.
+
+        Returns:
+            A ``label_weight``: `ClassWeights` for classes, and otherwise an `ExponentialTilt`.
+        """
         if self.source is None:
             raise DataError(
                 "There are no source rows yet. Call `estimate` on `calibrate`'s result."
             )
-        predicted, y, inputs = self.source
-        rows = GivenRows.read(self.model, read_fit(self.fit), args, kwargs, like=inputs)
-        predictive = Predictive.create(rows, self.site)
-        target = _predictions(predictive)[rows.observed[predictive.site].is_defined.ravel()].mean(0)
+        predicted, y, precedent = self.source
+        predictive = Predictive.read(self.model, self.fit, args, kwargs, precedent)
+        defined = predictive.rows.observed[predictive.site].is_defined.ravel()
+        target = _predictions(predictive)[defined].mean(0)
         solve = _class_weights if predictive.outcome.num_classes else _exponential_tilt
         return solve(predicted, y, target)
 

@@ -1,8 +1,8 @@
 """The local latents of new groups, given the global parameters and some of their data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.probe import SEVERAL, carry, decode, encode
 from numpyro_mgp.model.sites import log_jacobian, read_site
@@ -54,7 +55,7 @@ class LocalLatents:
             parts.append(jnp.moveaxis(free, axis, 0).reshape(self.shape[0], -1))
         return jnp.concatenate(parts, 1)
 
-    def terms(self, values: Any, z: jax.Array, everywhere: bool = False) -> dict[str, jax.Array]:
+    def terms(self, values: Tree, z: jax.Array, everywhere: bool = False) -> dict[str, jax.Array]:
         """The local priors and the likelihood. ``everywhere`` scores unobserved rows too."""
         replay, free = self.replay, self.unpack(z)
         trace, terms = replay.trace(values, jax.random.key(0), free), {}
@@ -99,7 +100,7 @@ class LocalLatents:
                 )
         return owners
 
-    def given_data(self, values: Any, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def given_data(self, values: Tree, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A draw, each group's log evidence, and the effective share of its proposals.
 
         Proposals come from a Student-t at each group's mode, and one is picked by weight.
@@ -131,15 +132,17 @@ def _pick(options: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(options, index[None, :, None], 0)[0]
 
 
-def _slopes(program: Program, values: Any, z: jax.Array, tangent: jax.Array) -> jax.Array:
+def _slopes(program: Program, values: Tree, z: jax.Array, tangent: jax.Array) -> jax.Array:
     return jax.jvp(lambda z: ravel_pytree(program(values, z))[0], (z,), (tangent,))[1]
 
 
-def _modes(by_group: Any, start: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _modes(
+    by_group: Callable[[jax.Array], jax.Array], start: jax.Array, scale: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Newton's method for all groups at once, and the roots of their covariances."""
     gradient = jax.grad(lambda z: by_group(z).sum())
 
-    def step(carry: Any) -> Any:
+    def step(carry: Tree) -> Tree:
         z, _, _, count = carry
         slope, curve = jax.linearize(gradient, z)
         # Groups are independent, so one product gives a column of every group's Hessian.

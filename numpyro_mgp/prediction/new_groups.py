@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +9,12 @@ from scipy.special import softmax
 
 from numpyro_mgp.compute.seeds import KEY, Seed, as_key
 from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import DataError, ModelError, warn
+from numpyro_mgp.fits.inference_data import Fit
 from numpyro_mgp.jobs.draws import Draws, saved_name
+from numpyro_mgp.model.kernels import ModelOrKernel
 from numpyro_mgp.model.sites import mean_of, read_site
 from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
 from numpyro_mgp.prediction.local_latents import LocalLatents
@@ -23,28 +26,53 @@ _MIN_ESS = 100
 
 @dataclass(frozen=True, eq=False)
 class NewGroups:
-    """Draw fresh local latents for each posterior draw, shared by all of a group's rows.
+    """Predict for groups that the fit has not seen.
+
+    `predict` draws fresh local latents for each posterior draw, shared by a group's rows.
 
     Args:
+        model: the model that made the fit, or its kernel.
+        fit: any fit of the model.
         local: the name of the groups' plate, or the latent sites whose first axis they are.
         update: let the new groups' data move the global parameters too, by resampling the
             draws. That is exact for an ordinary posterior.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(group, y=None):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 10))
+        ...     with numpyro.plate("groups", group.max() + 1):
+        ...         level = numpyro.sample("level", dist.Normal(mu, 1))
+        ...     numpyro.sample("y", dist.Normal(level[group], 1), obs=y)
+        >>> key, rng, group = jax.random.key(0), np.random.default_rng(0), np.arange(60) // 3
+        >>> y = rng.normal(rng.normal(size=(2, 20))[:, group])
+        >>> fit = mgp.Bayes(model).run(key, group, y[0])
+        >>> prediction = mgp.NewGroups(model, fit, "groups").predict(key, group)
+        >>> sorted(prediction["predictions"].data_vars)
+        ['level', 'y', 'y_mean']
     """
 
-    model: Any
-    fit: Any
+    model: ModelOrKernel
+    fit: Fit
     local: str | Sequence[str]
     _: KW_ONLY
     update: bool = False
 
-    def predict(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Predict for the groups in these arguments, coded from 0 as in a data set of their own.
+    def predict(self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument) -> Fit:
+        """Simulate the new groups' latents and outcomes, once for each of the fit's draws.
 
-        Outcomes that are given inform their group's latents; put NaN where there is none.
+        Args:
+            rng_key: a JAX key.
+            *args, **kwargs: the model's arguments, with the groups coded from 0 as in a data
+                set of their own. Outcomes that are given inform their group's latents; put
+                NaN where there is none.
 
         Returns:
-            ``predictions``: each outcome, its noiseless ``<site>_mean``, the local latents and
-            the deterministic sites. ``predictions_constant_data`` has each row's group.
+            InferenceData. ``predictions`` has each outcome, its noiseless ``<site>_mean``, the
+            local latents and the deterministic sites; with ``update``, its attribute ``ess`` is
+            the effective sample size. ``predictions_constant_data`` has each row's
+            ``<site>_group`` and whether it was ``<site>_given``. `NewGroups` has an example.
         """
         seed = Seed.from_key(rng_key)
         names = [self.local] if isinstance(self.local, str) else self.local
@@ -64,7 +92,7 @@ class NewGroups:
             (owners[name] >= 0).any() for name in replay.factors
         )
 
-        def draw(values: Any, key: Any) -> Any:
+        def draw(values: Tree, key: jax.Array) -> Tree:
             keys = jax.random.split(as_key(key), 4)
             z, *checks = latents.given_data(values, keys[0]) if informed else [None]
             trace = replay.trace(values, keys[1], None if z is None else latents.unpack(z))
@@ -106,8 +134,8 @@ def _resample(seed: Seed, evidence: np.ndarray) -> tuple[np.ndarray, float]:
     weights, count = softmax(evidence), len(evidence)
     if (ess := 1 / np.sum(weights**2)) < _MIN_ESS:
         warn(
-            f"The new data leave the fit's draws worth {ess:.0f}. Update on fewer groups at a "
-            "time, or add their rows to the data and fit again."
+            f"Reweighted by the new data, the draws have an effective sample size of {ess:.0f}. "
+            "Update on fewer groups at a time, or add their rows to the data and fit again."
         )
     places = (np.arange(count) + seed.generator().random()) / count
     return np.searchsorted(np.cumsum(weights)[:-1], places), float(ess)

@@ -1,29 +1,53 @@
 """Posterior predictive draws."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
 from numpyro_mgp.compute.seeds import Seed, key_data
 from numpyro_mgp.compute.tracing import Program, map_in_batches
+from numpyro_mgp.compute.trees import Array, Tree
+from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import check_memory
-from numpyro_mgp.fits.inference_data import group_of, to_inference_data
+from numpyro_mgp.fits.inference_data import Coords, Dims, Fit, group_of, to_inference_data
 from numpyro_mgp.jobs.draws import Draws, saved_name
+from numpyro_mgp.model.kernels import ModelOrKernel
 from numpyro_mgp.model.sites import read_site, simulate
 from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
 from numpyro_mgp.prediction.replay import ModelTrace, Replay
 
 
-def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) -> Any:
+def predict(
+    rng_key: jax.Array, model: ModelOrKernel, fit: Fit, /, *args: Argument, **kwargs: Argument
+) -> Fit:
     """Simulate the model's outcomes once for each of the fit's draws.
 
-    All after the fit goes to the model. Outcomes among them are simulated anew.
+    Args:
+        rng_key: a JAX key.
+        model: the model that made the fit, or its kernel.
+        fit: InferenceData from any method of this library, or from ``az.from_numpyro``.
+        *args, **kwargs: the model's arguments, for the rows to predict. Leave the outcomes
+            out, or pass None or NaN. Any that you pass are simulated anew.
 
     Returns:
-        For the fitted rows, or rows with outcomes, ``posterior_predictive`` and
-        ``observed_data``. For other rows, ``predictions``, with the deterministic sites too.
+        InferenceData. For the fitted rows, or rows with outcomes, it has the groups
+        ``posterior_predictive`` and ``observed_data``. For other rows it has
+        ``predictions``, with the deterministic sites too.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(x, y=None):
+        ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+        ...     numpyro.sample("y", dist.Normal(slope * x, 1), obs=y)
+        >>> key, rng = jax.random.key(0), np.random.default_rng(0)
+        >>> x = rng.normal(size=(3, 200))
+        >>> y = 2 * x + rng.normal(size=(3, 200))
+        >>> fit = mgp.Bayes(model).run(key, x[0], y[0])
+        >>> drawn = mgp.predict(key, model, fit, np.array([1.0, 2.0]))["predictions"]["y"]
+        >>> drawn.mean(["chain", "draw"]).values.round()
+        array([2., 4.]...)
     """
     seed, saved = Seed.from_key(rng_key), read_fit(fit)
     rows = GivenRows.read(model, saved, args, kwargs)
@@ -38,7 +62,7 @@ def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) ->
         dims = {name: list(map(str, x.dims)) for name, x in own.items()}
         coords = {str(dim): labels.values for dim, labels in data.coords.items()}
 
-    def values(trace: ModelTrace, key: jax.Array) -> dict[str, Any]:
+    def values(trace: ModelTrace, key: jax.Array) -> dict[str, Array]:
         return outcomes(replay, trace, key) | ({} if observed else deterministic(trace))
 
     drawn = for_each_draw(replay, replay.program(values), seed)
@@ -46,7 +70,7 @@ def predict(rng_key: Any, model: Any, fit: Any, /, *args: Any, **kwargs: Any) ->
     return labelled(fit, rows, group, drawn, Draws({}, observed_data=observed), coords, dims)
 
 
-def outcomes(replay: Replay, trace: ModelTrace, key: jax.Array) -> dict[str, Any]:
+def outcomes(replay: Replay, trace: ModelTrace, key: jax.Array) -> dict[str, Array]:
     keys = jax.random.split(key, len(replay.outcomes))
     return {
         # An outcome that was not given has been drawn, and later sites may depend on it.
@@ -55,12 +79,14 @@ def outcomes(replay: Replay, trace: ModelTrace, key: jax.Array) -> dict[str, Any
     }
 
 
-def deterministic(trace: ModelTrace) -> dict[str, Any]:
+def deterministic(trace: ModelTrace) -> dict[str, Array]:
     values = {k: msg["value"] for k, msg in trace.items() if msg["type"] == "deterministic"}
     return {name: x for name, x in values.items() if isinstance(x, jax.Array)}
 
 
-def for_each_draw(replay: Replay, program: Program, seed: Seed, index: Any = None) -> Any:
+def for_each_draw(
+    replay: Replay, program: Program, seed: Seed, index: np.ndarray | None = None
+) -> Tree:
     """Run a replay's program on the indexed draws, or on all."""
     index = np.arange(replay.num_draws) if index is None else index
     size = sum(x.size for x in jax.tree.leaves(program.shapes))
@@ -70,14 +96,14 @@ def for_each_draw(replay: Replay, program: Program, seed: Seed, index: Any = Non
 
 
 def labelled(
-    fit: Any,
+    fit: Fit,
     rows: GivenRows,
     group: str,
     drawn: Mapping[str, np.ndarray],
     rest: Draws,
-    coords: Any = None,
-    dims: Any = None,
-) -> Any:
+    coords: Coords | None = None,
+    dims: Dims | None = None,
+) -> Fit:
     """InferenceData in the fit's chains. A masked row with no distribution gets NaN."""
     drawn = dict(drawn)
     for name, site in rows.observed.items():

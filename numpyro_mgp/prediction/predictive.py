@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,26 @@ from numpyro_mgp.compute.batching import chunks
 from numpyro_mgp.compute.runtime import float_dtype, parallel_map
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.compute.tracing import Program, run
-from numpyro_mgp.data.fingerprint import is_numeric
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.data.call import Args, Kwargs
+from numpyro_mgp.data.fingerprint import Fingerprint, fingerprint, is_numeric
 from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.fits.inference_data import Fit
+from numpyro_mgp.model.kernels import ModelOrKernel
 from numpyro_mgp.model.sites import mean_of, read_site, simulate
-from numpyro_mgp.prediction.given_rows import GivenRows
+from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
 from numpyro_mgp.prediction.predict import for_each_draw
 from numpyro_mgp.prediction.replay import NO_KEY, ModelTrace, OutcomeInfo, Replay, log_density
 
 _PER_DRAW = 2  # simulated outcomes, which share the cost of running the model
 _BLOCK = 2**19  # the terms that one step of a sum over draws holds
+
+
+class Precedent(NamedTuple):
+    """What calibration rows settle for later ones: the outcome, and the order of columns."""
+
+    site: str | None
+    inputs: Fingerprint | None = None
 
 
 @dataclass(frozen=True)
@@ -30,8 +41,11 @@ class Predictive:
     site: str
 
     @classmethod
-    def create(cls, rows: GivenRows, site: str | None) -> "Predictive":
-        replay = rows.replay
+    def read(
+        cls, model: ModelOrKernel, fit: Fit, args: Args, kwargs: Kwargs, precedent: Precedent
+    ) -> "Predictive":
+        rows = GivenRows.read(model, read_fit(fit), args, kwargs, like=precedent.inputs)
+        replay, site = rows.replay, precedent.site
         sizes = {name: np.prod(x.shape + x.event_shape) for name, x in replay.outcomes.items()}
         # A smaller observed site beside the outcome states a prior.
         names = [name for name in sizes if sizes[name] == max(sizes.values())]
@@ -57,6 +71,10 @@ class Predictive:
         return cls(rows, site)
 
     @property
+    def precedent(self) -> Precedent:
+        return Precedent(self.site, fingerprint(self.rows.given))
+
+    @property
     def replay(self) -> Replay:
         return self.rows.replay
 
@@ -72,7 +90,7 @@ class Predictive:
     def program(self) -> Program:
         """A draw, a key and a value for each row -> their log densities."""
 
-        def terms(trace: ModelTrace, _: Any, y: jax.Array) -> jax.Array:
+        def terms(trace: ModelTrace, _: jax.Array, y: jax.Array) -> jax.Array:
             found = log_density(read_site(trace[self.site]), y.reshape(self.outcome.shape)).ravel()
             return jnp.where(jnp.isnan(found), -jnp.inf, found)
 
@@ -126,9 +144,9 @@ class Predictive:
         return means.mean(0, float).ravel()
 
 
-def _log_sum(program: Program, draws: Any, columns: jax.Array) -> jax.Array:
+def _log_sum(program: Program, draws: Tree, columns: jax.Array) -> jax.Array:
     def column(y: jax.Array) -> jax.Array:
-        def block(draws: Any) -> jax.Array:
+        def block(draws: Tree) -> jax.Array:
             return jax.nn.logsumexp(jax.vmap(lambda draw: program(draw, NO_KEY, y))(draws), 0)
 
         return jax.nn.logsumexp(lax.map(block, draws), 0)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_mgp.data import tables
-from numpyro_mgp.data.call import as_arrays
+from numpyro_mgp.data.call import Argument, as_arrays
 from numpyro_mgp.errors import DataError
 
 # Takes values by (column, row), and says which are in their row's set.
@@ -23,6 +23,7 @@ class PredictionSets:
     Attributes:
         ends: by (row, piece, side), the closed intervals that make up each set, then NaN.
             For counts and classes, a piece is the whole numbers in its interval.
+        is_discrete: whether the outcome is a count or a class.
         ess: from `FullConformal`, the least effective sample size among each set's tested values.
     """
 
@@ -36,10 +37,12 @@ class PredictionSets:
 
     @property
     def lower(self) -> np.ndarray:
+        """Each set's least value."""
         return self.ends[:, 0, 0]
 
     @property
     def upper(self) -> np.ndarray:
+        """Each set's greatest value."""
         return np.fmax.reduce(self.ends[..., 1], 1)
 
     @property
@@ -49,15 +52,20 @@ class PredictionSets:
 
     @property
     def unbounded(self) -> np.ndarray:
+        """Whether each set is infinite."""
         return np.isinf(self.size)
 
     @cached_property
     def pieces(self) -> list[np.ndarray]:
-        """Each row's intervals."""
+        """Each row's closed intervals, by (piece, side)."""
         return [row[~np.isnan(row[:, 0])] for row in self.ends]
 
-    def contains(self, y: Any) -> np.ndarray:
-        """Whether each row's set holds its outcome, by the conformal test itself."""
+    def contains(self, y: Argument) -> np.ndarray:
+        """Whether each row's set holds its outcome, by the conformal test itself.
+
+        Args:
+            y: an outcome for each row, or one for all, on the scale of the outcome's site.
+        """
         values = tables.numbers("y", as_arrays(y)).ravel()
         if len(values) not in (1, len(self)):
             raise DataError(f"`y` has {len(values)} values. Pass one for each of {len(self)} rows.")
@@ -72,7 +80,10 @@ class Scale(NamedTuple):
 
 
 def landmarks(
-    rough: Callable[..., Any], grid: np.ndarray, scale: Scale, is_discrete: bool
+    rough: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+    grid: np.ndarray,
+    scale: Scale,
+    is_discrete: bool,
 ) -> np.ndarray:
     """The few values of which a costly test needs a look, judged by a rough one.
 

@@ -194,7 +194,7 @@ def test_an_exponential_tilt_is_estimated():
         ({}, (X, Y[1:]), "one length"),
         ({"label_weight": lambda y: y}, (X, Y), "negative"),
         ({"label_weight": lambda y: 0 * y}, (X, Y), "sums to 0"),
-        ({"label_weight": lambda y: np.exp(5 * y)}, (X, Y), "worth"),
+        ({"label_weight": lambda y: np.exp(5 * y)}, (X, Y), "effective sample size"),
     ],
 )
 def test_bad_calibration_rows(options, rows, message):
