@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any
 
 import jax
 import numpy as np
 
+from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.errors import DataError
 
 # The type of one of `key_data`'s keys, for tracing.
@@ -24,7 +24,7 @@ class Seed:
     path: tuple[str | int, ...]
 
     @classmethod
-    def from_key(cls, rng_key: Any) -> "Seed":
+    def from_key(cls, rng_key: jax.Array) -> "Seed":
         try:
             (words,) = np.atleast_2d(jax.random.key_data(rng_key))
         except (TypeError, ValueError, AttributeError) as error:
@@ -48,9 +48,9 @@ def key_data(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.bit_generator.random_raw((*shape, 1)).view(np.uint32)
 
 
-def as_key(data: Any) -> jax.Array:
+def as_key(data: Tree) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def is_key(array: Any) -> bool:
+def is_key(array: Array | jax.ShapeDtypeStruct) -> bool:
     return not isinstance(array.dtype, np.dtype)

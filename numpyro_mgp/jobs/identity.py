@@ -10,29 +10,33 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
+from numpyro_mgp.compute.jax_internals import bodies
+from numpyro_mgp.compute.precision import require_precision
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.tracing.graph import Graph, from_jaxpr
 from numpyro_mgp.errors import DataError
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     result = sha256()
     for piece in _pieces(value):
         result.update(f"{piece};".encode() if isinstance(piece, str) else piece)
     return result.hexdigest()[:16]
 
 
-def split_programs(*programs: Program) -> tuple[Any, Any]:
+def split_programs(*programs: Program) -> tuple[object, object]:
     """What programs compute, with constants such as a prior's scale, and their arrays."""
     code = [(_code(p.graph), [x for x in p.data if not x.ndim]) for p in programs]
     return code, [x for p in programs for x in p.data if x.ndim]
 
 
 def check_same(saved: Mapping[str, str], ours: Mapping[str, str], what: str, remedy: str) -> None:
-    if differing := [name for name in {**ours, **saved} if saved.get(name) != ours.get(name)]:
+    require_precision(saved.get("precision"))
+    # Older records lack the precision, and the settings include it.
+    names = [name for name in {**ours, **saved} if name != "precision"]
+    if differing := [name for name in names if saved.get(name) != ours.get(name)]:
         versions = " Another version of JAX or NumPyro counts too." * ("model" in differing)
         raise DataError(
             f"{what} differs from this run in its {' and '.join(differing)}.{versions} {remedy}"
@@ -74,10 +78,5 @@ def _code(graph: Graph) -> str:
 
 def _inner_data(graph: Graph) -> list[Any]:
     """The constants within loops and branches, which the text abbreviates."""
-    params = jax.tree.leaves([list(op.params.values()) for op in graph.ops])
-    inner = (
-        from_jaxpr(x)
-        for x in params
-        if isinstance(x, core.ClosedJaxpr) and len(x.consts) == len(x.jaxpr.constvars)
-    )
+    inner = (from_jaxpr(body) for op in graph.ops for body in bodies(op.params))
     return [(data, _inner_data(body)) for body, data in inner]

@@ -8,9 +8,11 @@ import numpy as np
 from numpyro_mgp.compute.batching import padded, stack
 from numpyro_mgp.compute.runtime import call_compiled, float_dtype
 from numpyro_mgp.compute.seeds import key_data
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.mcmc.kernel import (
     BUFFER,
     STATS,
+    AnyDensity,
     Segment,
     Settings,
     batched_transitions,
@@ -34,7 +36,7 @@ class ChainDraws(NamedTuple):
 @dataclass(frozen=True)
 class Chain:
     settings: Settings
-    density: Any
+    density: AnyDensity
     metric: Metric
     position: np.ndarray
     step_size: float
@@ -100,13 +102,14 @@ def run_together(
     return list(map(_finish, chains, metrics, np.concatenate(parts, 1, dtype=float), step_sizes))
 
 
-def _advance(chains: list[Chain], inputs: list[Any], width: int) -> list[np.ndarray]:
+def _advance(chains: list[Chain], inputs: list[Tree], width: int) -> list[np.ndarray]:
     settings, density = chains[0].settings, chains[0].density
     if width == 1:
         return [x[None] for x in call_compiled(transitions, settings, density, *inputs[0])]
-    own = [{name: getattr(c.density, name) for name in density.BY_BAG} for c in chains]
+    own: list[Tree] = [{name: getattr(c.density, name) for name in density.BY_BAG} for c in chains]
     batches = stack(padded(own, width)), *stack(padded(inputs, width))
-    shared = replace(density, **dict.fromkeys(density.BY_BAG))
+    blank: Tree = dict.fromkeys(density.BY_BAG)
+    shared = replace(density, **blank)
     results = call_compiled(batched_transitions, settings, shared, *batches)
     return [x[: len(chains)] for x in results]
 

@@ -3,7 +3,7 @@
 Warm-up, sampling, bags and audits therefore share one compiled program.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,12 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from numpyro.infer import HMC, init_to_uniform
-from numpyro.infer.hmc import hmc
+from numpyro.infer.hmc import HMCState, hmc
 
 from numpyro_mgp.compute.runtime import jit
 from numpyro_mgp.compute.seeds import as_key
+from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.model.numpyro_internals import dual_averaging, kernel_option
+from numpyro_mgp.model.site_tables import Latent
+from numpyro_mgp.model.sites import LatentFn
+from numpyro_mgp.structure.density import Density, LayeredDensity
+
+AnyDensity = Density | LayeredDensity
 
 BUFFER = 32  # draws that one call can return
 _EARLY_DEPTH = 6  # long trajectories are wasted until the metric is roughly right
@@ -33,14 +39,14 @@ class Settings:
     max_tree_depth: tuple[int, int]
     num_steps: int | None
     trajectory_length: float | None
-    kinetic_fn: Callable[..., Any]
+    kinetic_fn: Callable[..., jax.Array]
     forward_mode: bool
     target_accept_prob: float = field(compare=False)
     step_size: float = field(compare=False)
     adapt_step_size: bool = field(compare=False)
     adapt_mass_matrix: bool = field(compare=False)
-    inverse_mass_matrix: Any = field(compare=False)
-    init_strategy: Callable[..., Any] | None = field(compare=False)
+    inverse_mass_matrix: Array | dict[tuple[str, ...], Array] | None = field(compare=False)
+    init_strategy: LatentFn | None = field(compare=False)
 
     @classmethod
     def from_kernel(cls, kernel: HMC) -> "Settings":
@@ -86,7 +92,12 @@ def _value_and_grad(forward_mode: bool, fn: Callable[..., Any]) -> Callable[...,
 
 
 def _transitions(
-    settings: Settings, density: Any, metric: Metric, z: jax.Array, key: jax.Array, plan: jax.Array
+    settings: Settings,
+    density: AnyDensity,
+    metric: Metric,
+    z: jax.Array,
+    key: jax.Array,
+    plan: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Rows of (z, gradient, statistics), and the step size to go on with."""
     num_adapt, num_skip, num_draws, thinning, early = plan[:5].astype(int)
@@ -99,7 +110,7 @@ def _transitions(
 
     @log_density.defjvp
     def _(primals: Any, tangents: Any) -> Any:
-        value, gradient = density.value_and_grad(*primals, differentiate)
+        value, gradient = density.value_and_grad(primals[0], differentiate)
         return value, jnp.sum(gradient * tangents[0])
 
     def padding(z: jax.Array) -> jax.Array:
@@ -153,14 +164,14 @@ transitions = jit(_transitions, static_argnames="settings")
 
 
 @partial(jit, static_argnames="settings")
-def batched_transitions(settings: Settings, density: Any, own: Any, *batches: Any) -> Any:
+def batched_transitions(settings: Settings, density: AnyDensity, own: Tree, *batches: Tree) -> Tree:
     """The same for several chains, whose densities differ in the fields that ``own`` stacks."""
     return jax.vmap(lambda x, *rest: _transitions(settings, replace(density, **x), *rest))(
         own, *batches
     )
 
 
-def _jittered(settings: Settings, state: Any) -> Any:
+def _jittered(settings: Settings, state: HMCState) -> HMCState:
     """Vary HMC's trajectory. One of fixed length can be periodic after whitening."""
     rng_key, jitter_key = jax.random.split(state.rng_key)
     factor = jax.random.uniform(jitter_key, minval=0.5, maxval=1.5)
@@ -172,7 +183,9 @@ def _jittered(settings: Settings, state: Any) -> Any:
     return state._replace(rng_key=rng_key, trajectory_length=length)
 
 
-def given_metric(settings: Settings, latents: Any, centre: np.ndarray) -> Metric | None:
+def given_metric(
+    settings: Settings, latents: Mapping[str, Latent], centre: np.ndarray
+) -> Metric | None:
     """The kernel's ``inverse_mass_matrix``, in any of the forms that NumPyro takes."""
     blocks = settings.inverse_mass_matrix
     if blocks is None:

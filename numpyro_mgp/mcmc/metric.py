@@ -1,8 +1,11 @@
 """The linear map that makes a posterior look like a standard normal to the sampler."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
+
+Vectors = TypeVar("Vectors", np.ndarray, jax.Array)
 
 # Up to this dimension the metric is dense; above it, diagonal plus low rank.
 _DENSE, _LOW_RANK = 128, 32
@@ -14,10 +17,10 @@ class Metric(NamedTuple):
     A scale of zero holds that coordinate at its centre.
     """
 
-    centre: Any
-    scale: Any
-    basis: Any  # orthonormal columns
-    stretch: Any
+    centre: np.ndarray
+    scale: np.ndarray
+    basis: np.ndarray  # orthonormal columns
+    stretch: np.ndarray
 
     @classmethod
     def diagonal(cls, centre: np.ndarray, scale: np.ndarray) -> "Metric":
@@ -30,8 +33,8 @@ class Metric(NamedTuple):
         variances, basis = np.linalg.eigh(covariance / np.outer(scale, scale))
         return cls(centre, scale, basis, np.sqrt(variances))
 
-    def position(self, z: Any) -> Any:
-        return self.centre + self.scale * self._turn(z, self.stretch)
+    def position(self, z: Vectors) -> Vectors:
+        return self._turn(z, self.stretch) * self.scale + self.centre
 
     def whiten(self, position: np.ndarray) -> np.ndarray:
         return self._turn((position - self.centre) * self._inverse_scale, 1 / self.stretch)
@@ -57,7 +60,7 @@ class Metric(NamedTuple):
     def _inverse_scale(self) -> np.ndarray:
         return np.divide(1, self.scale, out=np.zeros(len(self.scale)), where=self.scale > 0)
 
-    def _turn(self, x: Any, factors: Any) -> Any:
+    def _turn(self, x: Vectors, factors: np.ndarray) -> Vectors:
         return x + ((x @ self.basis) * (factors - 1)) @ self.basis.T
 
     def _with_directions(self, basis: np.ndarray, stretch: np.ndarray) -> "Metric":
@@ -78,6 +81,9 @@ def estimate_metric(positions: np.ndarray, gradients: np.ndarray, previous: Metr
     For a Gaussian, the covariance of the gradients is the inverse of that of the
     draws, so the geometric mean of the two estimates is exact however badly the
     draws cover the posterior. It needs far fewer draws than a covariance does.
+
+    This is nutpie's low-rank estimator (``src/transform/adapt/low_rank.rs`` in
+    https://github.com/pymc-devs/nuts-rs), with another ridge and another cut-off.
     """
     centre = positions.mean(0)
     x, g = positions - centre, gradients - gradients.mean(0)

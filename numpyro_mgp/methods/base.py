@@ -1,17 +1,21 @@
 """The options and the run that the unbagged methods share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
+import jax
+
+from numpyro_mgp.compute.precision import precise
 from numpyro_mgp.compute.seeds import Seed
+from numpyro_mgp.data.call import Args, Argument, Kwargs
 from numpyro_mgp.errors import DataError, check_count
-from numpyro_mgp.fits.inference_data import to_inference_data
+from numpyro_mgp.fits.inference_data import Coords, Dims, Fit, check_labels, to_inference_data
 from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs import Job, Tasks
-from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.sampler import Request, Sampler
 from numpyro_mgp.resampling.units import DataSites
 
@@ -22,20 +26,48 @@ class Method(ABC):
     log_likelihood: bool = False
     data_sites: DataSites = None
     global_sites: Sequence[str] = ()
-    coords: Mapping[str, Any] | None = None
-    dims: Mapping[str, Sequence[str]] | None = None
+    coords: Coords | None = None
+    dims: Dims | None = None
     progress_bar: bool | None = None
 
     def __post_init__(self) -> None:
         check_count("num_samples", self.num_samples)
 
-    def run(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Draw from the posterior. All after the key goes to the model."""
+    @precise
+    def run(self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument) -> Fit:
+        """Draw from the posterior.
+
+        Args:
+            rng_key: one JAX random key. The same key and data give the same draws.
+            *args, **kwargs: the model's arguments, as for ``MCMC.run``, or an engine's data.
+                Lists, series and data frames also serve where the model expects arrays.
+
+        Returns:
+            ArviZ's InferenceData, with ``num_samples`` draws in up to four chains. A run
+            for which float32 is too coarse is done in float64, and the posterior's
+            ``precision_reason`` attribute says why.
+
+        Raises:
+            DataError: if the data cannot be used as given.
+            ModelError: if the method cannot be right for this model.
+
+        Example:
+            >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+            >>> import numpyro_mgp as mgp
+            >>> def model(y):
+            ...     mu = numpyro.sample("mu", dist.Normal(0, 100))
+            ...     numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+            >>> method = mgp.Bayes(model, num_samples=400)
+            >>> method.run(jax.random.key(0), y=np.linspace(1, 3, 100)).posterior["mu"].shape
+            (4, 100)
+        """
         draws = self.sample(Seed.from_key(rng_key), args, kwargs)
         return to_inference_data(draws, gcd(self.num_samples, 4), self.coords, self.dims)
 
-    def sample(self, seed: Seed, args: Any, kwargs: Any) -> Draws:
+    @precise
+    def sample(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
         sampler = self.bind(self.request(), args, kwargs)
+        check_labels(sampler, self.coords, self.dims)
         job = Job(seed, None, self.num_samples, Tasks(self.progress_bar))
         return sampler.sample(job).with_attrs(**self.labels(False))
 
@@ -60,8 +92,8 @@ class Method(ABC):
     def request(self) -> Request: ...
 
     @abstractmethod
-    def bind(self, request: Request, args: Any, kwargs: Any) -> Sampler: ...
+    def bind(self, request: Request, args: Args, kwargs: Kwargs) -> Sampler: ...
 
     @abstractmethod
-    def labels(self, bagged: bool) -> dict[str, Any]:
+    def labels(self, bagged: bool) -> Attrs:
         """The attributes that say which method made a fit."""

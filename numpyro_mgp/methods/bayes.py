@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
+from numpyro_mgp.data.call import Args, Kwargs
 from numpyro_mgp.functionals import Functional
+from numpyro_mgp.jobs.draws import Attrs
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.mcmc.nuts import NUM_WARMUP, NutsSampler, check_nuts_options
 from numpyro_mgp.methods.base import Method
@@ -18,12 +19,32 @@ class Bayes(Method):
     Args:
         model: a NumPyro model, or a NUTS or HMC kernel that holds one.
         num_samples: the draws in all four chains together.
-        functional: a function of the population, or a list of them.
+        functional: a function of the population, or a list of them. See `functionals`.
         log_likelihood: whether to store the terms that ``az.loo`` needs.
-        num_warmup, burn_in: as for `PosteriorPredictive`.
-        data_sites, global_sites: overrule what `describe` shows.
-        coords, dims: ArviZ's labels. Plates name their own dimensions.
+        num_warmup: the transitions that adapt each chain on the full data.
+        burn_in: under `bag`, the transitions that start each bag; by default, five
+            autocorrelation times. An audit lengthens one that is too short.
+        data_sites: the sites that are data, or a dict of their row axes, where
+            `describe` shows others.
+        global_sites: the latent sites that all units share, where `describe` shows
+            them as local.
+        coords: ArviZ's labels, by dimension. A plate names its own dimension.
+        dims: ArviZ's dimensions, by variable.
         progress_bar: by default, a bar appears once a stage has taken two seconds.
+
+    `run` returns ArviZ's InferenceData, with the groups ``posterior``, ``sample_stats``
+    and ``observed_data``.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(y):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 100))
+        ...     numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+        >>> fit = mgp.Bayes(model).run(jax.random.key(0), np.linspace(1, 3, 100))
+        >>> mu = fit.posterior["mu"]
+        >>> print(mu.shape, f"{mu.mean():.1f} ± {mu.std():.1f}")
+        (4, 500) 2.0 ± 0.1
     """
 
     model: ModelOrKernel
@@ -39,8 +60,8 @@ class Bayes(Method):
     def request(self) -> Request:
         return self._request(self.functional)
 
-    def bind(self, request: Request, args: Any, kwargs: Any) -> NutsSampler:
+    def bind(self, request: Request, args: Args, kwargs: Kwargs) -> NutsSampler:
         return NutsSampler.create(self.model, request, args, kwargs, self.num_warmup, self.burn_in)
 
-    def labels(self, bagged: bool) -> dict[str, Any]:
+    def labels(self, bagged: bool) -> Attrs:
         return {"method": "BayesBag" if bagged else "Bayes"}

@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
+from numpyro_mgp.compute.trees import Array
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.functionals.population import NUM_REPLICATES
@@ -19,16 +20,18 @@ from numpyro_mgp.model.negative_binomial import streamlined
 from numpyro_mgp.model.numpyro_internals import is_from_control_flow, mask_in, starts_scan
 
 Message = dict[str, Any]
+# Gives a site's value, or None to leave it to be drawn.
+LatentFn = Callable[[Message], Array | None]
 
 
 class Site(NamedTuple):
     """A sample site with its plates, masks and ``to_event`` taken off."""
 
     base: dist.Distribution
-    value: Any
+    value: jax.Array
     shape: tuple[int, ...]  # of its terms
     mask: Any  # True, False or an array that broadcasts to the terms
-    scale: Any
+    scale: Array | float | None
     event_ndim: int  # trailing axes of the terms that `to_event` joined
 
     def log_prob(self) -> jax.Array:
@@ -57,7 +60,7 @@ class _Control(Messenger):
 
 
 def trace_model(
-    call: Call, latent_fn: Callable[[Message], Any], rng_key: Any = 0
+    call: Call, latent_fn: LatentFn, rng_key: jax.Array | int = 0
 ) -> dict[str, Message]:
     """Trace the model, with ``latent_fn`` giving each latent value, or None to draw it."""
 
@@ -71,9 +74,7 @@ def trace_model(
     return run_model(call, substitute_fn, rng_key)
 
 
-def run_model(
-    call: Call, substitute_fn: Callable[[Message], Any], rng_key: Any
-) -> dict[str, Message]:
+def run_model(call: Call, substitute_fn: LatentFn, rng_key: jax.Array | int) -> dict[str, Message]:
     # `block` keeps these runs from any handlers that the caller has open.
     with handlers.block(), handlers.trace() as trace, _Control():
         model = handlers.substitute(call.model, substitute_fn=substitute_fn)
@@ -85,9 +86,7 @@ def is_latent(msg: Message) -> bool:
     return msg["type"] == "sample" and not msg["is_observed"]
 
 
-def constrain(
-    values: Mapping[str, Any], decentred: Collection[str] = ()
-) -> Callable[[Message], Any]:
+def constrain(values: Mapping[str, Array], decentred: Collection[str] = ()) -> LatentFn:
     """A ``latent_fn`` for values on the unconstrained scale, standardised if decentred."""
 
     def latent_fn(msg: Message) -> Any:

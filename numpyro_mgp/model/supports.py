@@ -1,10 +1,12 @@
 """A site's support as attributes that netCDF can store, and the way back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import Transform
+
+from numpyro_mgp.jobs.draws import Attrs
 
 # By the bounds that each has, in the order in which JAX flattens them.
 _BOUNDED = {
@@ -19,7 +21,7 @@ _FIXED = (
 )
 
 
-def name_of(support: Any) -> str:
+def name_of(support: constraints.Constraint) -> str:
     """NumPyro's name for a constraint, or "unknown"."""
     while isinstance(support, constraints.independent):
         support = support.base_constraint
@@ -30,17 +32,18 @@ def name_of(support: Any) -> str:
     return next(fixed, None) or next(bounded, "unknown")
 
 
-def to_attrs(name: str, bounds: Sequence[Any], shape: tuple[int, ...]) -> dict[str, Any]:
+def to_attrs(name: str, bounds: Sequence[np.ndarray | None], shape: tuple[int, ...]) -> Attrs:
     """A bound of None depends on other parameters."""
     if name not in _BOUNDED:
         return {"support": name}
-    if len(bounds) != len(_BOUNDED[name]) or any(bound is None for bound in bounds):
+    known = [bound for bound in bounds if bound is not None]
+    if not len(known) == len(bounds) == len(_BOUNDED[name]):
         return {"support": "unknown"}
-    flat = [np.broadcast_to(x, shape).ravel() if np.size(x) > 1 else x.item() for x in bounds]
+    flat = [np.broadcast_to(x, shape).ravel() if np.size(x) > 1 else x.item() for x in known]
     return {"support": name, **dict(zip(_BOUNDED[name], flat, strict=True))}
 
 
-def bijection(attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
+def bijection(attrs: Attrs, shape: tuple[int, ...]) -> Transform:
     """The transform from the unconstrained scale to a support that `to_attrs` described."""
     name = attrs["support"]
     bounds = [np.resize(attrs[key], shape).astype(float) for key in _BOUNDED.get(name, ())]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ import numpyro.distributions as dist
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Call, as_arrays
 from numpyro_mgp.errors import DataError, ModelError, check_memory
 from numpyro_mgp.model.site_tables import Latent, SiteInfo, site_tables, unravel
-from numpyro_mgp.model.sites import Message, is_latent, trace_model
+from numpyro_mgp.model.sites import LatentFn, Message, is_latent, trace_model
 
 Result = TypeVar("Result")
 
@@ -53,7 +54,7 @@ class TracedModel:
         return mask
 
     @cached_property
-    def known(self) -> dict[str, dict[str, Any]]:
+    def known(self) -> dict[str, dict[str, Tree]]:
         """The program's tables, with None wherever a value depends on the parameters."""
         return self.program.constants
 
@@ -76,7 +77,7 @@ class TracedModel:
     def unravel(self, position: jax.Array) -> dict[str, jax.Array]:
         return unravel(self.latents, position)
 
-    def trace(self, fn: Callable[..., Any], *args: Any) -> Program:
+    def trace(self, fn: Callable[..., Tree], *args: Tree) -> Program:
         """Trace ``fn(position, *args)``, another function of the model."""
         return without_nan(Program.trace(fn, self.position_shape, *args).fold())
 
@@ -87,7 +88,7 @@ class TracedModel:
         prior_mean = np.where(self.mask_of(names), 0, self.prior_mean)
         return replace(self, prior_mean=prior_mean, source=source, program=source.fold())
 
-    def initial_position(self, strategy: Callable[..., Any], rng_key: Any) -> np.ndarray:
+    def initial_position(self, strategy: LatentFn, rng_key: jax.Array) -> np.ndarray:
         """The position that one of NumPyro's ``init_strategy`` functions gives."""
         values = _unconstrained(trace_model(self.call, strategy, rng_key))
         return np.concatenate([np.ravel(values[name]) for name in self.latents])

@@ -5,8 +5,7 @@ import pytest
 
 from numpyro_mgp.compute.tracing import Program, splits_by_row, take_row
 
-RNG = np.random.default_rng(0)
-X, GROUP = RNG.normal(size=(7, 3)), RNG.integers(3, size=7)
+X, GROUP = np.random.default_rng(0).normal(size=(7, 3)), np.array([2, 0, 1, 1, 0, 2, 1])
 THETA = np.array([0.5, -1, 2], np.float32)
 
 

@@ -23,9 +23,13 @@ def conjugate(X, y):
     return covariance @ X.T @ y, np.diag(covariance)
 
 
-RNG = np.random.default_rng(0)
-X = RNG.normal(size=(50, 3)) + 1
-Y = X @ [1, -1, 0.5] + RNG.normal(size=50)
+def correlated_design():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50, 3)) + 1
+    return X, X @ [1, -1, 0.5] + rng.normal(size=50)
+
+
+X, Y = correlated_design()
 
 
 @pytest.mark.parametrize(
@@ -38,13 +42,14 @@ def test_matches_the_conjugate_posterior(kernel):
 
 
 def test_copes_with_raw_units_in_float32():
-    year = RNG.integers(1990, 2020, 50)
-    raw = np.column_stack([np.ones(50), year, RNG.normal(5e4, 1e4, 50)])
+    rng = np.random.default_rng(1)
+    year = rng.integers(1990, 2020, 50)
+    raw = np.column_stack([np.ones(50), year, rng.normal(5e4, 1e4, 50)])
     assert_moments(batches(mgp.Bayes(known_scale).run(KEY, raw, Y), "beta"), *conjugate(raw, Y))
 
 
 def test_bayesbag_has_the_exact_variance_of_a_conjugate_mean():
-    y, ones = RNG.normal(0, 3, 50), np.ones((50, 1))
+    y, ones = np.random.default_rng(2).normal(0, 3, 50), np.ones((50, 1))
     precision = 50 + 1 / 4
     fit = mgp.bag(NUTS(known_scale), num_bags=2000).run(KEY, ones, y)
     variance = 1 / precision + 50 * y.var() / precision**2
@@ -73,7 +78,7 @@ def two_modes(y):
 
 
 def test_several_modes_are_reported_unless_the_start_chooses_one():
-    y = RNG.normal(9, 1, 50)
+    y = np.random.default_rng(3).normal(9, 1, 50)
     # Eight keys, since four random starts land on one side once in eight runs.
     with pytest.warns(mgp.ReliabilityWarning, match="several modes"):
         for seed in range(8):

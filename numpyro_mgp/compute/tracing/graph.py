@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
+from numpyro_mgp.compute import jax_internals
+from numpyro_mgp.compute.jax_internals import Aval, Jaxpr, Literal, Primitive
 from numpyro_mgp.compute.seeds import is_key
 
 
 class Op(NamedTuple):
     """One JAX equation, reading and writing numbered variables."""
 
-    primitive: core.Primitive
+    primitive: Primitive
     params: dict[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -36,7 +37,7 @@ class Graph:
     data: tuple[int, ...]
     outputs: tuple[int, ...]
     literals: Mapping[int, Any]
-    avals: Mapping[int, Any]
+    avals: Mapping[int, Aval]
 
     @cached_property
     def _key(self) -> Hashable:
@@ -101,26 +102,26 @@ def _intern(key: Hashable) -> Hashable:
     return key
 
 
-def from_jaxpr(closed: Any) -> tuple[Graph, list[Any]]:
+def from_jaxpr(closed: Jaxpr) -> tuple[Graph, list[Any]]:
     """Inline nested ``jit`` calls and lift out the data, which is returned apart."""
     ops: list[Op] = []
     data: dict[int, Any] = {}
     literals: dict[int, Any] = {}
-    avals: dict[int, Any] = {}
+    avals: dict[int, Aval] = {}
     numbers = count()
 
-    def declare(aval: Any) -> int:
+    def declare(aval: Aval) -> int:
         avals[number := next(numbers)] = aval
         return number
 
-    def constant(value: Any, aval: Any) -> int:
+    def constant(value: Any, aval: Aval) -> int:
         number = declare(aval)
         if not isinstance(value, jax.Array):
             value = np.asarray(value, aval.dtype)
         (literals if _is_plain(value) else data)[number] = value
         return number
 
-    def inline(closed: Any, inputs: Sequence[int]) -> tuple[int, ...]:
+    def inline(closed: Jaxpr, inputs: Sequence[int]) -> tuple[int, ...]:
         jaxpr = closed.jaxpr
         env = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -128,11 +129,11 @@ def from_jaxpr(closed: Any) -> tuple[Graph, list[Any]]:
 
         def read(atoms: Sequence[Any]) -> tuple[int, ...]:
             return tuple(
-                constant(a.val, a.aval) if isinstance(a, core.Literal) else env[a] for a in atoms
+                constant(a.val, a.aval) if isinstance(a, Literal) else env[a] for a in atoms
             )
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive is core.primitives.jit_p:
+            if jax_internals.is_jit(eqn.primitive):
                 outputs = inline(eqn.params["jaxpr"], read(eqn.invars))
             else:
                 outputs = tuple(declare(var.aval) for var in eqn.outvars)
@@ -157,11 +158,7 @@ def _is_plain(value: Any) -> bool:
 
 def _describe(value: Any) -> Hashable:
     """A hashable stand-in for an operation's parameters, equal across traces."""
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        consts = getattr(value, "consts", ())
-        closed = value if hasattr(value, "consts") else core.ClosedJaxpr(value, ())
-        if len(closed.jaxpr.constvars) != len(consts):
-            return value
+    if (closed := jax_internals.as_closed(value)) is not None:
         graph, data = from_jaxpr(closed)
         return graph, _describe(data)
     if isinstance(value, dict):
@@ -175,6 +172,6 @@ def _describe(value: Any) -> Hashable:
     if isinstance(value, np.ndarray | jax.Array):
         value = jax.random.key_data(value) if is_key(value) else value
         return value.shape, np.asarray(value).tobytes()
-    if hasattr(value, "call_wrapped"):  # a derivative rule, wrapped anew by each trace
-        return value.debug_info.func_src_info
+    if source := jax_internals.rule_source(value):  # which each trace wraps anew
+        return source
     return value if isinstance(value, Hashable) else object()

@@ -7,14 +7,15 @@ again only when the code has changed.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from numpyro_mgp.compute.batching import chunk_size, chunks, concatenate, map_batch
 from numpyro_mgp.compute.runtime import call_compiled, full_precision, jit, parallel_map
 from numpyro_mgp.compute.tracing.graph import Graph, from_jaxpr
+from numpyro_mgp.compute.trees import Tree
 
 _EXPANDING = ("broadcast_in_dim", "iota")
 # Below this many values, optimising a program costs more than it saves.
@@ -24,24 +25,24 @@ _SMALL = 5000
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Program:
-    data: tuple[Any, ...]
+    data: tuple[Tree, ...]
     graph: Graph = field(metadata={"static": True})
-    out_tree: Any = field(metadata={"static": True})
+    out_tree: PyTreeDef = field(metadata={"static": True})
 
     @classmethod
-    def trace(cls, fn: Callable[..., Any], *args: Any) -> "Program":
+    def trace(cls, fn: Callable[..., Tree], *args: Tree) -> "Program":
         # A new function each time, since JAX caches traces by identity.
         with full_precision():
             closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
         graph, data = from_jaxpr(closed)
         return cls(tuple(data), graph, jax.tree.structure(shapes)).select(lambda x: x)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Tree) -> Tree:
         outputs = self.graph.evaluate(self.data, jax.tree.leaves(args))
         return self.out_tree.unflatten(outputs)
 
     @property
-    def shapes(self) -> Any:
+    def shapes(self) -> Tree:
         """The outputs' shapes and dtypes."""
         avals = (self.graph.avals[v] for v in self.graph.outputs)
         return self.out_tree.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
@@ -53,14 +54,14 @@ class Program:
         return max((self.graph.avals[v].size for v in made), default=1)
 
     @property
-    def constants(self) -> Any:
+    def constants(self) -> Tree:
         """The outputs of a folded program, with None for those that use its inputs."""
         known = {**self.graph.literals, **dict(zip(self.graph.data, self.data, strict=True))}
         return self.out_tree.unflatten(
             np.asarray(known[v]) if v in known else None for v in self.graph.outputs
         )
 
-    def select(self, pick: Callable[[Any], Any]) -> "Program":
+    def select(self, pick: Callable[[Tree], Tree]) -> "Program":
         """The program for a rearranged part of the outputs, without the unused code."""
         outputs, tree = jax.tree.flatten(pick(self.out_tree.unflatten(self.graph.outputs)))
         values = dict(zip(self.graph.data, self.data, strict=True))
@@ -95,7 +96,7 @@ class Program:
         return _pruned(replace(rest, data=tuple(sources), avals=avals), data, self.out_tree)
 
 
-def _pruned(graph: Graph, values: dict[int, Any], out_tree: Any) -> Program:
+def _pruned(graph: Graph, values: dict[int, Tree], out_tree: PyTreeDef) -> Program:
     used = graph.ancestors(graph.outputs)
     ops = tuple(op for op in graph.ops if used.intersection(op.outputs))
     available = set(graph.data)
@@ -105,7 +106,7 @@ def _pruned(graph: Graph, values: dict[int, Any], out_tree: Any) -> Program:
     return Program(tuple(values[v] for v in data), pruned, out_tree)
 
 
-def _call(program: Program, *args: Any, how: Callable[..., Any] | None) -> Any:
+def _call(program: Program, *args: Tree, how: Callable[..., Tree] | None) -> Tree:
     return program(*args) if how is None else how(program, *args)
 
 
@@ -113,14 +114,14 @@ _unoptimised, _optimised = (jit(_call, level, static_argnames="how") for level i
 
 
 def run(
-    program: Program, *args: Any, how: Callable[..., Any] | None = None, hot: bool = False
-) -> Any:
+    program: Program, *args: Tree, how: Callable[..., Tree] | None = None, hot: bool = False
+) -> Tree:
     """Call ``program(*args)``, or ``how(program, *args)``. ``hot`` code is run very often."""
     compiled = _optimised if hot or program.size > _SMALL else _unoptimised
     return call_compiled(compiled, program, *args, how=how)
 
 
-def _mapped(program: Program, *batches: Any) -> Any:
+def _mapped(program: Program, *batches: Tree) -> Tree:
     return map_batch(lambda args: program(*args), batches)
 
 
@@ -132,13 +133,13 @@ def batch_size(program: Program) -> int:
 def map_in_batches(
     program: Program,
     total: int,
-    inputs: Callable[[Any], Any],
+    inputs: Callable[[np.ndarray], Tree],
     label: str = "",
     progress_bar: bool | None = False,
-) -> Any:
+) -> Tree:
     """Run a program ``total`` times. ``inputs(indices)`` stacks the arguments of some."""
 
-    def batch(indices: Any) -> Any:
+    def batch(indices: np.ndarray) -> Tree:
         return run(program, *inputs(indices), how=_mapped, hot=program.size > 500)
 
     parts = parallel_map(batch, chunks(total, batch_size(program)), label, progress_bar)

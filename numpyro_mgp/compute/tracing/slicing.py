@@ -13,6 +13,7 @@ from jax import lax
 
 from numpyro_mgp.compute.tracing.graph import Graph, Op, from_jaxpr
 from numpyro_mgp.compute.tracing.program import Program
+from numpyro_mgp.compute.trees import Tree
 
 # The axis along which a variable is cut to one row; None is the whole variable.
 Axis = int | None
@@ -26,7 +27,7 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def take_row(program: Program, row: jax.Array, *args: Any) -> Any:
+def take_row(program: Program, row: jax.Array, *args: Tree) -> Tree:
     """Index ``row`` along the first axis of every output of ``program(*args)``."""
     graph = program.graph
     wanted = [(v, 0) for v in graph.outputs]
@@ -82,7 +83,8 @@ def _evaluate(
 
 def _apply_primal(op: Op, values: list[Any]) -> Any:
     """Apply a custom-derivative function, which JAX fixes to its traced shapes."""
-    shapes = [var.aval.shape for var in op.params["call_jaxpr"].jaxpr.invars]
+    inner, _ = from_jaxpr(op.params["call_jaxpr"])
+    shapes = [inner.avals[v].shape for v in inner.inputs]
     # Slicing the result of a broadcast row is one that XLA simplifies to the row.
     wide = [jax.numpy.broadcast_to(x, s) for x, s in zip(values, shapes, strict=True)]
     narrow = lax.broadcast_shapes(*(jax.numpy.shape(x) for x in values))
