@@ -1,9 +1,12 @@
 """Every use of JAX that its stable interface does not cover."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+from jax._src.core import InternalMutableArrayEffect
+from jax._src.state.discharge import discharge_state
 from jax.extend import core
 
 Primitive: TypeAlias = core.Primitive
@@ -11,6 +14,8 @@ Jaxpr: TypeAlias = core.ClosedJaxpr
 Literal: TypeAlias = core.Literal
 # A variable's shape, dtype and weak type.
 Aval: TypeAlias = Any
+
+_JAX_FOLDER = str(Path(jax.__file__).parent)
 
 
 def chosen_device() -> jax.Device | str | None:
@@ -43,3 +48,18 @@ def bodies(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
 def rule_source(value: Any) -> str | None:
     """Where a derivative rule is written, if the parameter is one."""
     return value.debug_info.func_src_info if hasattr(value, "call_wrapped") else None
+
+
+def has_foreign_rule(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+    """Whether an operation has a derivative rule that may close over a user's values."""
+    if primitive.name != "custom_jvp_call":
+        return primitive.name == "custom_vjp_call"
+    source = rule_source(params["jvp_jaxpr_fun"]) or ""
+    # `defjvps` wraps anyone's rules in a function of JAX's own.
+    return params["num_consts"] > 0 or _JAX_FOLDER not in source or "custom_derivatives" in source
+
+
+def without_refs(closed: Jaxpr) -> Jaxpr:
+    """The same code with the arrays of `jax.new_ref` as values, so that each write has a result."""
+    has_refs = any(isinstance(effect, InternalMutableArrayEffect) for effect in closed.effects)
+    return discharge_state(closed) if has_refs else closed

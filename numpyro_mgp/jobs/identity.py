@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_mgp.compute.jax_internals import bodies
+from numpyro_mgp.compute.jax_internals import Jaxpr, bodies
 from numpyro_mgp.compute.precision import require_precision
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.compute.tracing import Program
@@ -67,13 +67,14 @@ def _pieces(value: Any) -> Iterator[Any]:
 
 @lru_cache(maxsize=64)
 def _code(graph: Graph) -> str:
-    def shapes(variables: Any) -> list[jax.ShapeDtypeStruct]:
-        avals = (graph.avals[v] for v in variables)
-        return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+    code = jax.make_jaxpr(graph.evaluate)(graph.types(graph.data), graph.types(graph.inputs))
+    rules = (inner.derivative for op in graph.ops for inner in op.walk())
+    return digest((_text(code), _inner_data(graph), *((_text(x), x.consts) for x in rules if x)))
 
-    text = str(jax.make_jaxpr(graph.evaluate)(shapes(graph.data), shapes(graph.inputs)))
+
+def _text(code: Jaxpr) -> str:
     # The precision of products, and so the layout, differs between a CPU and a GPU.
-    return digest((re.sub(r" at 0x\w+|precision=\(.*?\)|\s", "", text), _inner_data(graph)))
+    return re.sub(r" at 0x\w+|precision=\(.*?\)|\s", "", str(code))
 
 
 def _inner_data(graph: Graph) -> list[Any]:

@@ -17,6 +17,11 @@ from numpyro.infer.hmc import HMCState, hmc
 
 from numpyro_mgp.compute.runtime import jit
 from numpyro_mgp.compute.seeds import as_key
+from numpyro_mgp.compute.tracing.derivatives import (
+    forward_value_and_grad,
+    has_forward_mode,
+    has_reverse_mode,
+)
 from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.model.numpyro_internals import dual_averaging, kernel_option
@@ -85,12 +90,6 @@ class Segment(NamedTuple):
 STATS = ("lp", "energy", "acceptance_rate", "diverging", "n_steps")
 
 
-def _value_and_grad(forward_mode: bool, fn: Callable[..., Any]) -> Callable[..., Any]:
-    if forward_mode:
-        return lambda x: jax.jacfwd(lambda x: (fn(x),) * 2, has_aux=True)(x)[::-1]
-    return jax.value_and_grad(fn)
-
-
 def _transitions(
     settings: Settings,
     density: AnyDensity,
@@ -102,7 +101,9 @@ def _transitions(
     """Rows of (z, gradient, statistics), and the step size to go on with."""
     num_adapt, num_skip, num_draws, thinning, early = plan[:5].astype(int)
     target, step_size = plan[5:]
-    differentiate = partial(_value_and_grad, settings.forward_mode)
+    terms = density.terms
+    forward = has_forward_mode(terms) if settings.forward_mode else not has_reverse_mode(terms)
+    differentiate = forward_value_and_grad if forward else jax.value_and_grad
 
     @jax.custom_jvp
     def log_density(position: jax.Array) -> jax.Array:

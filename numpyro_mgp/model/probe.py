@@ -4,8 +4,9 @@ A derivative that is zero by the model's structure is exactly zero, so a few doz
 directional derivatives carry a 64-bit code from parameters to terms or back.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jax.flatten_util import ravel_pytree
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.compute.tracing.derivatives import pull_back, push_forward
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.model.traced import TracedModel
 
 NOBODY, SEVERAL = -1, -2
@@ -23,20 +26,21 @@ def flat_terms(terms: Program, position: jax.Array) -> jax.Array:
     return ravel_pytree(terms(position))[0]
 
 
-def _forward(terms: Program, position: jax.Array, tangent: jax.Array) -> Any:
-    return jax.jvp(lambda x: flat_terms(terms, x), (position,), (tangent,))
+def _forward(terms: Program, position: jax.Array, tangents: jax.Array) -> jax.Array:
+    return push_forward(terms, partial(flat_terms, terms), position, tangents)
 
 
-def _backward(terms: Program, position: jax.Array, cotangent: jax.Array) -> jax.Array:
-    return jax.vjp(lambda x: flat_terms(terms, x), position)[1](cotangent)[0]
+def _backward(terms: Program, position: jax.Array, weights: jax.Array) -> Tree:
+    return pull_back(terms, partial(flat_terms, terms), position, weights)
 
 
-def evaluate(terms: Program, position: np.ndarray, tangent: Any = None) -> Any:
-    """All terms as one vector, and their derivatives along ``tangent``."""
-    dtype = float_dtype()
-    tangent = np.ones(len(position)) if tangent is None else tangent
-    inputs = position.astype(dtype), tangent.astype(dtype)
-    return run(terms, *inputs, how=_forward)
+def evaluate(
+    terms: Program, position: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """All terms as one vector, and the gradient of their weighted sum."""
+    if weights is None:
+        weights = np.ones(sum(x.size for x in jax.tree.leaves(terms.shapes)), float_dtype())
+    return run(terms, *(np.asarray(x, float_dtype()) for x in (position, weights)), how=_backward)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Probe:
     def at(self, position: np.ndarray) -> "Probe":
         return replace(self, position=position)
 
-    def select(self, names: Any) -> np.ndarray:
+    def select(self, names: Iterable[str]) -> np.ndarray:
         """A mask over the terms of the named sites."""
         mask = np.zeros(len(self.values), bool)
         for name in names:
@@ -80,15 +84,17 @@ class Probe:
     def jacobian(self, parameters: np.ndarray, terms: np.ndarray) -> np.ndarray:
         """The derivatives of the masked terms by the indexed parameters."""
         indices = np.arange(self.model.size)
-        columns = [
-            evaluate(self.model.terms, self.position, indices == j)[1][terms] for j in parameters
-        ]
-        return np.stack(columns, axis=1)
+        return np.stack([self.slopes(indices == j)[terms] for j in parameters], axis=1)
+
+    def slopes(self, tangent: np.ndarray) -> np.ndarray:
+        """The derivatives of all terms along one direction."""
+        inputs = (x.astype(float_dtype()) for x in (self.position, tangent[None]))
+        return run(self.model.terms, *inputs, how=_forward)[0]
 
     def moved_by(self, parameters: np.ndarray) -> np.ndarray:
         """Which terms depend on any of the masked parameters."""
         tangent = parameters * self._jitter[: len(parameters)]
-        return evaluate(self.model.terms, self.position, tangent)[1] != 0
+        return self.slopes(tangent) != 0
 
     def moving(self, terms: np.ndarray) -> np.ndarray:
         """Which parameters any of the masked terms depend on."""
@@ -96,8 +102,7 @@ class Probe:
 
     def gradient(self, weights: np.ndarray) -> np.ndarray:
         """The gradient of a weighted sum of the terms."""
-        inputs = (x.astype(float_dtype()) for x in (self.position, weights))
-        return run(self.model.terms, *inputs, how=_backward)
+        return evaluate(self.model.terms, self.position, weights)[1]
 
     def codes_to_terms(self, codes: np.ndarray) -> np.ndarray:
         """For each term, the bitwise OR of the codes of the parameters that move it."""

@@ -43,7 +43,7 @@ def find_start(model: TracedModel, rng: np.random.Generator, slack: float = 30) 
         if np.isfinite(best := density.max()):
             return positions[np.argmax(density >= best - slack * (abs(best) + model.size))]
     probe = Probe(model, model.prior_mean + 0.1)
-    finite = np.isfinite(evaluate(model.terms, probe.position)).all(0)
+    finite = np.isfinite(probe.values) & np.isfinite(probe.slopes(np.ones(model.size)))
     name = probe.site_at(int(np.argmin(finite)))
     raise _bad_values(model, name) or ModelError(
         f"Site '{name}' has no finite log density at any start that was tried. Check "

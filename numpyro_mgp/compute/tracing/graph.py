@@ -1,12 +1,13 @@
 """A flat list of JAX operations that compares equal to any other trace of the same code."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from numpyro_mgp.compute import jax_internals
@@ -27,6 +28,24 @@ class Op(NamedTuple):
         result = self.primitive.bind(*values, **params)
         return result if self.primitive.multiple_results else [result]
 
+    def walk(self) -> Iterator["Op"]:
+        """This operation, and all those within its loop, branches or function."""
+        yield self
+        for body in jax_internals.bodies(self.params):
+            for op in from_jaxpr(body)[0].ops:
+                yield from op.walk()
+
+    @property
+    def derivative(self) -> Jaxpr | None:
+        """The code of its custom derivative, unless that is one of JAX's own or has no code."""
+        if not jax_internals.has_foreign_rule(self.primitive, self.params):
+            return None
+        return _trace_rule(self.primitive, tuple(self.params.items()))
+
+
+# Gives an operation's results from the values of its inputs.
+Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -41,22 +60,7 @@ class Graph:
 
     @cached_property
     def _key(self) -> Hashable:
-        # Variables are renumbered by first use, so unrelated code leaves no mark.
-        order: dict[int, int] = {}
-
-        def name(variables: Iterable[int]) -> Hashable:
-            return tuple(
-                repr(self.literals[v]) if v in self.literals else order.setdefault(v, len(order))
-                for v in variables
-            )
-
-        ends = name(self.inputs), name(self.data)
-        ops = tuple(
-            (op.primitive, _describe(op.params), name(op.inputs), name(op.outputs))
-            for op in self.ops
-        )
-        types = tuple((self.avals[v].shape, self.avals[v].dtype) for v in order)
-        return _intern((ends, ops, name(self.outputs), types))
+        return _intern(_structure(self, with_rules=True))
 
     @cached_property
     def _hash(self) -> int:
@@ -72,10 +76,16 @@ class Graph:
         given = zip(self.data + self.inputs, (*data, *inputs), strict=True)
         return {**self.literals, **dict(given)}
 
-    def evaluate(self, data: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def types(self, variables: Iterable[int]) -> list[jax.ShapeDtypeStruct]:
+        avals = (self.avals[v] for v in variables)
+        return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+
+    def evaluate(
+        self, data: Sequence[Any], inputs: Sequence[Any], apply: Apply = Op.apply
+    ) -> list[Any]:
         env = self.environment(data, inputs)
         for op in self.ops:
-            results = op.apply([env[v] for v in op.inputs])
+            results = apply(op, [env[v] for v in op.inputs])
             env.update(zip(op.outputs, results, strict=True))
         return [env[v] for v in self.outputs]
 
@@ -156,19 +166,74 @@ def _is_plain(value: Any) -> bool:
     return bool(abs(value) <= 2 and (2 * value) % 1 == 0)
 
 
-def _describe(value: Any) -> Hashable:
+@lru_cache(maxsize=64)
+def _trace_rule(primitive: Primitive, params: tuple[tuple[str, Any], ...]) -> Jaxpr | None:
+    op = Op(primitive, dict(params), (), ())
+    inner, _ = from_jaxpr(op.params["call_jaxpr"])
+    types = inner.types(inner.inputs)
+    first = op.params["num_consts"]
+    free = [i for i, x in enumerate(types) if i >= first and jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    def differentiate(*values: jax.Array) -> Any:
+        def fn(moved: dict[int, jax.Array]) -> Sequence[jax.Array]:
+            return op.apply([moved.get(i, x) for i, x in enumerate(values)])
+
+        point = {i: values[i] for i in free}
+        if primitive.name == "custom_jvp_call":
+            return jax.jvp(fn, (point,), (point,))
+        results, pull = jax.vjp(fn, point)
+        return pull(results)
+
+    try:
+        return jax.make_jaxpr(differentiate)(*types)
+    except jax.errors.UnexpectedTracerError:
+        raise
+    except Exception:  # a rule may refuse inputs by which the model never differentiates
+        return None
+
+
+def _structure(graph: Graph, with_rules: bool) -> Hashable:
+    # Variables are renumbered by first use, so unrelated code leaves no mark.
+    order: dict[int, int] = {}
+
+    def name(variables: Iterable[int]) -> Hashable:
+        return tuple(
+            repr(graph.literals[v]) if v in graph.literals else order.setdefault(v, len(order))
+            for v in variables
+        )
+
+    def rule(op: Op) -> Hashable:
+        """A rule may close over values that its function lacks, and it may call itself."""
+        if not with_rules or not jax_internals.has_foreign_rule(op.primitive, op.params):
+            return None
+        code = op.derivative
+        return tuple(op.params.values()) if code is None else _describe(code, with_rules=False)
+
+    ends = name(graph.inputs), name(graph.data)
+    ops = tuple(
+        (
+            op.primitive,
+            _describe(op.params, with_rules),
+            rule(op),
+            name(op.inputs),
+            name(op.outputs),
+        )
+        for op in graph.ops
+    )
+    types = tuple((graph.avals[v].shape, graph.avals[v].dtype) for v in order)
+    return ends, ops, name(graph.outputs), types
+
+
+def _describe(value: Any, with_rules: bool) -> Hashable:
     """A hashable stand-in for an operation's parameters, equal across traces."""
     if (closed := jax_internals.as_closed(value)) is not None:
         graph, data = from_jaxpr(closed)
-        return graph, _describe(data)
+        return _structure(graph, with_rules), _describe(data, with_rules)
     if isinstance(value, dict):
-        # A derivative rule may hold its own copy of the data that its function
-        # closes over, so such a function never matches an earlier trace.
-        closure = value.get("num_consts") and "call_jaxpr" in value
-        items = tuple((name, _describe(item)) for name, item in value.items())
-        return object() if closure else items
+        # `out_trees` is a new function in each trace, and tells no more than the rule's code.
+        return tuple((k, _describe(x, with_rules)) for k, x in value.items() if k != "out_trees")
     if isinstance(value, list | tuple):
-        return tuple(_describe(item) for item in value)
+        return tuple(_describe(item, with_rules) for item in value)
     if isinstance(value, np.ndarray | jax.Array):
         value = jax.random.key_data(value) if is_key(value) else value
         return value.shape, np.asarray(value).tobytes()

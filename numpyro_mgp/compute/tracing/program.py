@@ -13,9 +13,11 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from numpyro_mgp.compute.batching import chunk_size, chunks, concatenate, map_batch
+from numpyro_mgp.compute.jax_internals import without_refs
 from numpyro_mgp.compute.runtime import call_compiled, full_precision, jit, parallel_map
 from numpyro_mgp.compute.tracing.graph import Graph, from_jaxpr
 from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.errors import ModelError
 
 _EXPANDING = ("broadcast_in_dim", "iota")
 # Below this many values, optimising a program costs more than it saves.
@@ -31,11 +33,21 @@ class Program:
 
     @classmethod
     def trace(cls, fn: Callable[..., Tree], *args: Tree) -> "Program":
-        # A new function each time, since JAX caches traces by identity.
-        with full_precision():
-            closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
-        graph, data = from_jaxpr(closed)
-        return cls(tuple(data), graph, jax.tree.structure(shapes)).select(lambda x: x)
+        def traced(fn: Callable[..., Tree]) -> Program:
+            # A new function each time, since JAX caches traces by identity.
+            with full_precision():
+                closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+            if any(isinstance(x, jax.Ref) for x in closed.consts):
+                raise ModelError(
+                    "The model uses a `jax.Ref` that was made outside it, so one evaluation "
+                    "could change the next. Call `jax.new_ref` inside the model."
+                )
+            graph, data = from_jaxpr(without_refs(closed))
+            return cls(tuple(data), graph, jax.tree.structure(shapes)).select(lambda x: x)
+
+        program = traced(fn)
+        # JAX traces a rule later, when the arrays that it closes over must have values.
+        return traced(jax.ensure_compile_time_eval()(fn)) if _leaks(program.graph) else program
 
     def __call__(self, *args: Tree) -> Tree:
         outputs = self.graph.evaluate(self.data, jax.tree.leaves(args))
@@ -94,6 +106,15 @@ class Program:
         avals = {**graph.avals, **{new: graph.avals[old] for old, new in alias.items()}}
         data = jax.device_put({v: values[source] for v, source in sources.items()})
         return _pruned(replace(rest, data=tuple(sources), avals=avals), data, self.out_tree)
+
+
+def _leaks(graph: Graph) -> bool:
+    """Whether a derivative rule closes over an array that existed only during the trace."""
+    try:
+        rules = [inner.derivative for op in graph.ops for inner in op.walk()]
+    except jax.errors.UnexpectedTracerError:
+        return True
+    return any(isinstance(x, jax.core.Tracer) for rule in rules if rule for x in rule.consts)
 
 
 def _pruned(graph: Graph, values: dict[int, Tree], out_tree: PyTreeDef) -> Program:
