@@ -36,7 +36,9 @@ def decentre(probe: Probe) -> Decentred | None:
         plain = model.known["masks"][name] is not None and model.mask(name).all()
         if site.family not in _LOCATION_SCALE or site.scaled or site.in_scan or not plain:
             return False
-        return bool(own.sum() > 1 and (probe.moved_by(~own) & probe.select([name])).any())
+        return bool(
+            own.sum() > 1 and (model.dependence.moved_by(~own) & probe.select([name])).any()
+        )
 
     sites = list(filter(is_centred, model.latents))
     return Decentred(Probe(model.decentred(sites), probe.position), sites) if sites else None

@@ -131,7 +131,7 @@ def _check_forgotten_outcome(probe: Probe) -> None:
         if unset and model.sites[name].shape in shapes | {model.sites[latents[-1]].shape}:
             own = model.mask_of([name])
             like_data = name in unset or model.sites[name].shape in shapes
-            unused = not (probe.moved_by(own) & ~probe.select([name])).any()
+            unused = not (model.dependence.moved_by(own) & ~probe.select([name])).any()
             if like_data and unused and not name.endswith("_unobserved"):
                 raise DataError(
                     f"Site '{name}' looks like an outcome but is not observed, and the "
@@ -148,7 +148,7 @@ def _check_identified(probe: Probe) -> None:
         return
     flat = np.flatnonzero(model.mask_of(names))
     others = ~probe.select(names)
-    unused = ~probe.moving(others)[flat]
+    unused = ~model.dependence.moving(others)[flat]
     # A factor may sum many terms, which hides their rank.
     testable = not model.names("factor") and len(flat) * others.sum() < 2**24
     if testable and not unused.any():

@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.tracing.dependence import Dependence
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Call, as_arrays
 from numpyro_mgp.errors import DataError, ModelError, check_memory
@@ -68,6 +69,11 @@ class TracedModel:
     def terms(self) -> Program:
         """Position -> the terms of the log density, by site."""
         return without_nan(self.program.select(lambda tables: tables["terms"]))
+
+    @cached_property
+    def dependence(self) -> Dependence:
+        """Which entries of the position each term depends on."""
+        return Dependence.of(self.terms)
 
     def mask(self, name: str) -> np.ndarray:
         """Which of a site's terms count, as far as the data alone decide it."""

@@ -11,20 +11,13 @@ from typing import Any
 import jax
 from jax import lax
 
+from numpyro_mgp.compute.tracing.dependence import ELEMENTWISE
 from numpyro_mgp.compute.tracing.graph import Graph, Op, from_jaxpr
 from numpyro_mgp.compute.tracing.program import Program
 from numpyro_mgp.compute.trees import Tree
 
 # The axis along which a variable is cut to one row; None is the whole variable.
 Axis = int | None
-
-_ELEMENTWISE = frozenset(
-    """abs acos add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    not or pow rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan
-    tanh""".split()  # noqa: SIM905
-)
 
 
 def take_row(program: Program, row: jax.Array, *args: Tree) -> Tree:
@@ -93,7 +86,7 @@ def _apply_primal(op: Op, values: list[Any]) -> Any:
 
 def _is_elementwise(op: Op) -> bool:
     if op.primitive.name != "custom_jvp_call":
-        return op.primitive.name in _ELEMENTWISE
+        return op.primitive.name in ELEMENTWISE
     inner, data = from_jaxpr(op.params["call_jaxpr"])
     return all(x.ndim == 0 for x in data) and all(
         _is_elementwise(step)
