@@ -15,16 +15,19 @@ def script(name):
     return runpy.run_path(str(ROOT / "examples" / "paper" / f"{name}.py"))
 
 
-def assert_share(ours, count, published, published_count=200):
+def agrees(ours, count, published, published_count=200):
     pooled = (ours * count + published * published_count) / (count + published_count)
     error = np.sqrt(pooled * (1 - pooled) * (1 / count + 1 / published_count))
-    assert abs(ours - published) < Z * error
+    return abs(ours - published) < Z * error
 
 
+@pytest.mark.slow
 def test_table_1():
-    table = script("gaussian_mean")["study"](KEY, "gamma", 100, 100)
-    assert_share(table["coverage"]["MGP"], 100, 0.790)
-    assert_share(table["coverage"]["bMGP"], 100, 0.970)
+    count, published = 1000, {"MGP": 0.790, "bMGP": 0.970}
+    table = script("gaussian_mean")["study"](KEY, "gamma", 100, count)
+    for method in published:
+        ours = table["coverage"][method]
+        assert [name for name in published if agrees(ours, count, published[name])] == [method]
 
 
 def test_table_2():

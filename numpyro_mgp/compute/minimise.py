@@ -1,4 +1,4 @@
-"""Minimise a weighted sum of losses, whatever the units of the loss and its parameters."""
+"""BFGS in whitened coordinates, which copes with any units. The only user of Optimistix."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,9 @@ import optimistix as optx
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-_MAX_ROUNDS = 20
+from numpyro_mgp.compute.trees import Array
+
+_MAX_ROUNDS, _MAX_STEPS = 20, 200
 _TOLERANCE = 0.002  # a squared distance from the minimum, in standard errors
 
 
@@ -42,11 +44,10 @@ def minimise(
         spread = jnp.where(spread > 0, spread, 1)
 
         def objective(z: jax.Array) -> jax.Array:
-            value = weights @ used(losses(theta + spread * root @ z) - before) / spread
-            return jnp.where(jnp.isnan(value), jnp.inf, value)
+            return weights @ used(losses(theta + spread * root @ z) - before) / spread
 
-        z = _bfgs(objective, jnp.zeros_like(theta), 0.01 / num_rows**0.5)
-        return theta + spread * root @ z, -num_rows * objective(z), regular, count + 1
+        z, value, _ = descend(objective, jnp.zeros_like(theta), _TOLERANCE / 100 / num_rows)
+        return theta + spread * root @ z, -num_rows * value, regular, count + 1
 
     theta, gain, regular, _ = lax.while_loop(
         lambda carry: (carry[1] > _TOLERANCE) & (carry[3] < _MAX_ROUNDS),
@@ -56,15 +57,23 @@ def minimise(
     return jnp.where(regular & (gain <= _TOLERANCE), theta, jnp.nan)
 
 
-def _bfgs(objective: Callable[[jax.Array], jax.Array], start: jax.Array, atol: float) -> jax.Array:
-    """Step the solver here: ``optx.minimise`` traces anew, and so compiles, on every run."""
-    solver: Any = optx.BFGS(rtol=0, atol=atol)
-    problem: dict[str, Any] = {
-        "fn": lambda z, _: (objective(z), None),
-        "args": None,
-        "options": {},
-        "tags": frozenset(),
-    }
+def descend(
+    objective: Callable[[jax.Array], jax.Array], start: jax.Array, tolerance: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The point that BFGS reaches, and the value and the gradient there.
+
+    The objective should have a Hessian near the identity, and counts as infinite where it
+    is NaN. The search stops once its next step promises a fall of less than ``tolerance``,
+    or than rounding would hide.
+    """
+
+    def fn(z: jax.Array, _: None) -> tuple[jax.Array, None]:
+        value = objective(z)
+        return jnp.where(jnp.isnan(value), jnp.inf, value), None
+
+    # The solver is stepped here, since `optx.minimise` traces anew, and so compiles, on every run.
+    solver: Any = optx.BFGS(rtol=0, atol=0)
+    problem: dict[str, Any] = {"fn": fn, "args": None, "options": {}, "tags": frozenset()}
     value = jax.ShapeDtypeStruct((), start.dtype)
     first = solver.init(y=start, f_struct=value, aux_struct=None, **problem)
 
@@ -72,6 +81,14 @@ def _bfgs(objective: Callable[[jax.Array], jax.Array], start: jax.Array, atol: f
         return *solver.step(y=carry[0], state=carry[1], **problem)[:2], carry[2] + 1
 
     def searching(carry: Any) -> jax.Array:
-        return ~solver.terminate(y=carry[0], state=carry[1], **problem)[0] & (carry[2] < 100)
+        _, state, count = carry
+        promised = state.search_state.step_size * state.f_info.grad @ state.descent_state.newton
+        worthwhile = promised > tolerance + rounding(state.f_info.f)
+        return state.first_step | (worthwhile & (count < _MAX_STEPS))
 
-    return lax.while_loop(searching, step, (start, first, 0))[0]
+    z, last, _ = lax.while_loop(searching, step, (start, first, 0))
+    return z, last.f_info.f, last.f_info.grad
+
+
+def rounding(value: Array) -> Array:
+    return jnp.finfo(value.dtype).eps * abs(value)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.data.call import Argument
 from numpyro_mgp.engines.protocol import Engine, defines
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.functionals.population import Arrays, Population
@@ -15,10 +16,10 @@ from numpyro_mgp.functionals.population import Arrays, Population
 @dataclass(frozen=True, eq=False)
 class EnginePopulation(Population):
     _engine: Engine
-    _data: Any
-    _state: Any
+    _data: Tree
+    _state: Tree
 
-    def expected(self, **changes: Any) -> Arrays:
+    def expected(self, **changes: Argument) -> Arrays:
         engine, data = self._engine, self._data
         if changes:
             call = self.call.changed(changes)
@@ -32,16 +33,16 @@ class EnginePopulation(Population):
         count = len(next(iter(outcomes.values())))
         return outcomes, jnp.full((count, len(self.row_weights)), 1 / count)
 
-    def _completed(self, rows: jax.Array, simulated: Any) -> Arrays:
+    def _completed(self, rows: jax.Array, simulated: Tree) -> Arrays:
         data, new = self._data, self._named(simulated)
         named = isinstance(data, Mapping) and set(new) <= set(data)
         observed = data if named else {"y": jax.tree.leaves(data)[-1]}
         return {name: jnp.concatenate([observed[name], x]) for name, x in new.items()}
 
-    def _draw(self, data: Any) -> Arrays:
+    def _draw(self, data: Tree) -> Arrays:
         return self._named(self._engine.replicate(self._key, self._state, data))
 
-    def _named(self, outcome: Any) -> Arrays:
+    def _named(self, outcome: Tree) -> Arrays:
         if isinstance(outcome, jax.Array):
             return {"y": outcome}
         named = isinstance(outcome, Mapping) and isinstance(self._data, Mapping)

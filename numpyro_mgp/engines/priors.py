@@ -11,7 +11,16 @@ from numpyro_mgp.errors import DataError, check_positive
 
 @dataclass(frozen=True)
 class Ridge:
-    """Each coefficient is N(0, ``variance``)."""
+    """A Normal prior for `SparseRegression`.
+
+    Args:
+        variance: each coefficient is N(0, ``variance``).
+
+    Example:
+        >>> from numpyro_mgp.engines import SparseRegression
+        >>> SparseRegression(Ridge(4.0)).prior
+        Ridge(variance=4.0)
+    """
 
     variance: float = 1.0
 
@@ -31,8 +40,17 @@ class Ridge:
 
 @dataclass(frozen=True)
 class SpikeSlab:
-    """Each coefficient is N(0, ``slab_variance``) with probability ``slab_prob``, and
-    otherwise N(0, ``spike_variance``).
+    """A prior for `SparseRegression` that holds most coefficients near zero.
+
+    Args:
+        slab_variance: an active coefficient is N(0, ``slab_variance``).
+        spike_variance: any other is N(0, ``spike_variance``).
+        slab_prob: the prior probability that a coefficient is active.
+
+    Example:
+        >>> from numpyro_mgp.engines import SparseRegression
+        >>> SparseRegression(SpikeSlab(slab_prob=0.05), df=4).prior
+        SpikeSlab(slab_variance=1.0, spike_variance=0.0005, slab_prob=0.05)
     """
 
     slab_variance: float = 1.0

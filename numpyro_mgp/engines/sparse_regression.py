@@ -1,8 +1,7 @@
 """Linear regression with a shrinkage prior, for p up to and beyond n."""
 
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,9 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from numpyro_mgp.compute.seeds import as_key
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import tables
+from numpyro_mgp.data.call import Argument, Kwargs
 from numpyro_mgp.engines.parametric.score_steps import ScoreState, rank_one
 from numpyro_mgp.engines.priors import Ridge, SpikeSlab
 from numpyro_mgp.engines.protocol import Engine, Future, Plan, spaced_normals
@@ -35,7 +36,8 @@ class SparseState(NamedTuple):
 class SparseRegression(Engine):
     """Score steps from the posterior mode of y = X β + noise. ``run`` takes ``X, y``.
 
-    No intercept is added, and nothing is standardised.
+    No intercept is added, and nothing is standardised. The posterior's variable is ``beta``,
+    and ``sample_stats`` has each start's ``em_steps`` and whether it ``converged``.
 
     Args:
         prior: `Ridge` or `SpikeSlab`.
@@ -43,6 +45,14 @@ class SparseRegression(Engine):
         noise_scale: the noise's scale, which is taken as known.
         future_scale: draw future covariates from N(0, future_scale² I), as Wang, Fong
             and Frazier do, and not from the observed rows.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> X = np.random.default_rng(0).normal(size=(100, 2))
+        >>> method = mgp.MGP(SparseRegression(Ridge(10.0)), num_samples=200)
+        >>> fit = method.run(jax.random.key(0), X, X @ [3.0, -1.0])
+        >>> fit.posterior["beta"].mean(["chain", "draw"]).values.round().tolist()
+        [3.0, -1.0]
     """
 
     prior: Ridge | SpikeSlab
@@ -68,17 +78,17 @@ class SparseRegression(Engine):
     def default_horizon(self, num_rows: int) -> int:
         return 20  # scores are bounded and symmetric, so their sum is soon Gaussian
 
-    def prepare(self, X: Any, y: Any) -> dict[str, np.ndarray]:
+    def prepare(self, X: Argument, y: Argument) -> dict[str, np.ndarray]:
         return tables.regression(X, y)
 
-    def plan(self, data: Any, arguments: Mapping[str, Any]) -> Plan:
+    def plan(self, data: Tree, arguments: Kwargs) -> Plan:
         names = tables.column_names(arguments["X"])
         coords = {"coefficient": names} if names else {}
         # A spike leaves few coefficients free, and there the ordinary bootstrap covers better.
         dense = data["X"] if isinstance(self.prior, Ridge) else None
         return Plan(self, dense, {"beta": ["coefficient"], "X": ["row", "coefficient"]}, coords)
 
-    def init(self, rng_key: jax.Array, data: Any, weights: jax.Array) -> SparseState:
+    def init(self, rng_key: jax.Array, data: Tree, weights: jax.Array) -> SparseState:
         scale = jnp.sqrt(weights) / self.noise_scale
         X, y = data["X"] * scale[:, None], data["y"] * scale
         gram = X.T @ X
@@ -95,18 +105,18 @@ class SparseRegression(Engine):
         converged = iterations[-1] < _MAX_ITERATIONS
         return SparseState(beta, root, jax.random.key_data(rng_key), iterations.sum(), converged)
 
-    def _mode(self, X: jax.Array, y: jax.Array, weights: jax.Array, gram: jax.Array) -> Any:
+    def _mode(self, X: jax.Array, y: jax.Array, weights: jax.Array, gram: jax.Array) -> Tree:
         """EM down the prior's ladder. Rows come scaled by the roots of their weights."""
         (n, p), df = X.shape, self.df
 
-        def solve(trust: Any, precision: jax.Array) -> jax.Array:
+        def solve(trust: Tree, precision: jax.Array) -> jax.Array:
             Z, z = (X, y) if trust is None else (X * trust[:, None], y * trust)
             if p > 1.5 * n:  # Woodbury's identity leaves an n × n system
                 return _solve((Z / precision) @ Z.T + jnp.eye(n), z) @ Z / precision
             return _solve((gram if trust is None else Z.T @ Z) + jnp.diag(precision), z @ Z)
 
-        def climb(beta: jax.Array, rung: jax.Array) -> Any:
-            def step(carry: Any) -> Any:
+        def climb(beta: jax.Array, rung: jax.Array) -> Tree:
+            def step(carry: Tree) -> Tree:
                 beta, _, count = carry
                 precision, trust = self.prior.precision(beta, rung), None
                 if df is not None:
@@ -131,22 +141,22 @@ class SparseRegression(Engine):
     def _information(self) -> float:
         return 1.0 if self.df is None else (self.df + 1) / (self.df + 3)
 
-    def expected(self, state: SparseState, row: Any) -> jax.Array:
+    def expected(self, state: SparseState, row: Tree) -> jax.Array:
         return row["X"] @ state.beta + (np.nan if self.df is not None and self.df <= 1 else 0)
 
-    def draw(self, rng_key: jax.Array, state: SparseState, row: Any) -> jax.Array:
+    def draw(self, rng_key: jax.Array, state: SparseState, row: Tree) -> jax.Array:
         if self.df is None:
             noise = jax.random.normal(rng_key)
         else:
             noise = families.sample(dist.StudentT(self.df), rng_key)
         return row["X"] @ state.beta + self.noise_scale * noise
 
-    def replicate(self, rng_key: jax.Array, state: SparseState, data: Any) -> jax.Array:
+    def replicate(self, rng_key: jax.Array, state: SparseState, data: Tree) -> jax.Array:
         if self.df is not None:
             return super().replicate(rng_key, state, data)
         return data["X"] @ state.beta + self.noise_scale * spaced_normals(rng_key, len(data["y"]))
 
-    def update(self, state: SparseState, row: Any, outcome: jax.Array) -> SparseState:
+    def update(self, state: SparseState, row: Tree, outcome: jax.Array) -> SparseState:
         x, error = row["X"], (outcome - row["X"] @ state.beta) / self.noise_scale
         if self.future_scale is not None:
             key, own = jax.random.split(as_key(state.key))

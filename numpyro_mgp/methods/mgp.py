@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
+from numpyro_mgp.data.call import Args, Kwargs
 from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
-from numpyro_mgp.engines.runner import EngineSampler
+from numpyro_mgp.engines.engine_sampler import EngineSampler
 from numpyro_mgp.errors import ModelError, check_count
 from numpyro_mgp.functionals import Functional
+from numpyro_mgp.jobs.draws import Attrs
 from numpyro_mgp.jobs.sampler import Request, Sampler
 from numpyro_mgp.methods.base import Method
 
@@ -18,14 +19,30 @@ AnyEngine = Parametric | PosteriorPredictive | Engine
 class MGP(Method):
     """The martingale posterior: simulate the unseen rows, then read off the estimate.
 
+    ``run(rng_key, *args, **kwargs)`` passes all after the key to the model or the engine, and
+    returns ArviZ InferenceData. `bag` makes the bagged version.
+
     Args:
         engine: one from `mgp.engines`, or an `Engine` of your own.
         functional: a function of the completed population, or a list of them.
         horizon: the steps to simulate; by default the engine chooses.
         tail: whether to add the remaining steps, so that draws come from the limit.
+            ``tail=False`` stops at ``horizon``, and needs it.
         record_paths: keep the estimates along each path, for `plot_paths`.
+        num_samples: the paths, each of which gives one independent draw.
+        log_likelihood: whether to store the terms that ``az.loo`` needs.
+        data_sites: the observed sites that hold the rows, where `describe` shows others.
+        global_sites: latent sites that all rows share, whatever `describe` shows.
+            This option and the two before it need an engine with a model.
+        coords, dims: ArviZ's labels. Plates name their own dimensions.
+        progress_bar: by default, a bar appears once a stage has taken two seconds.
 
-    The other options are those of `Bayes`.
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> method = mgp.MGP(mgp.engines.GaussianMean(), horizon=500, tail=False)
+        >>> fit = method.run(jax.random.key(0), np.arange(21.0))
+        >>> fit.posterior["mean"].shape, fit.posterior.attrs["horizon"]
+        ((4, 500), 500)
     """
 
     engine: AnyEngine
@@ -50,11 +67,11 @@ class MGP(Method):
             self.functional, horizon=self.horizon, tail=self.tail, record_paths=self.record_paths
         )
 
-    def bind(self, request: Request, args: Any, kwargs: Any) -> Sampler:
+    def bind(self, request: Request, args: Args, kwargs: Kwargs) -> Sampler:
         if isinstance(self.engine, Engine):
             return EngineSampler.create(self.engine, request, args, kwargs)
         return self.engine.bind(request, args, kwargs)
 
-    def labels(self, bagged: bool) -> dict[str, Any]:
+    def labels(self, bagged: bool) -> Attrs:
         name = "bMGP" if bagged else "MGP"
         return {"method": name, "engine": type(self.engine).__name__, "tail": int(self.tail)}

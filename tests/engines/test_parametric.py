@@ -63,7 +63,6 @@ def test_small_sample_paths_match_a_transcription_and_are_skewed():
     assert abs(stats.skew(draws(ours, "a")) - stats.skew(a)) < 4 * np.sqrt(2) * 1.5 * error
 
 
-RNG = np.random.default_rng(0)
 X = np.linspace(-1, 1, 25)
 
 
@@ -83,19 +82,19 @@ REAL, POSITIVE, COUNTS = (
     np.arange(0.0005, 60, 0.001),
     np.arange(600.0),
 )
-# A NumPyro likelihood, SciPy's version of it, a grid for outcomes, and data.
+# A NumPyro likelihood, SciPy's version of it, a grid for outcomes, and a simulator.
 FAMILIES = {
     "Student-t": (
         lambda t, x: dist.StudentT(2 + jnp.exp(t[2]), t[0] * x, jnp.exp(t[1])),
         lambda t, x, y: stats.t.logpdf(y, 2 + np.exp(t[2]), t[0] * x, np.exp(t[1])),
         REAL,
-        X + RNG.standard_t(3, 25),
+        lambda rng: X + rng.standard_t(3, 25),
     ),
     "Laplace": (
         lambda t, x: dist.Laplace(t[0] + t[1] * x, jnp.exp(t[2])),
         lambda t, x, y: stats.laplace.logpdf(y, t[0] + t[1] * x, np.exp(t[2])),
         REAL + 1e-4,
-        X + RNG.laplace(size=25),
+        lambda rng: X + rng.laplace(size=25),
     ),
     "Gamma, non-linear mean": (
         lambda t, x: dist.Gamma(jnp.exp(t[2]), jnp.exp(t[2] - t[0]) * (1 + jnp.exp(t[1] * x))),
@@ -103,13 +102,13 @@ FAMILIES = {
             y, np.exp(t[2]), scale=np.exp(t[0] - t[2]) / (1 + np.exp(t[1] * x))
         ),
         POSITIVE,
-        RNG.gamma(3, 0.3, 25),
+        lambda rng: rng.gamma(3, 0.3, 25),
     ),
     "negative binomial": (
         lambda t, x: dist.NegativeBinomial2(jnp.exp(t[0] + t[1] * x), jnp.exp(t[2])),
         lambda t, x, y: stats.nbinom.logpmf(y, np.exp(t[2]), special.expit(t[2] - t[0] - t[1] * x)),
         COUNTS,
-        RNG.negative_binomial(1.5, 0.1, 25),
+        lambda rng: rng.negative_binomial(1.5, 0.1, 25),
     ),
     "categorical": (
         lambda t, x: dist.Categorical(logits=jnp.stack([0 * x, t[0] + t[1] * x, t[2] * x], -1)),
@@ -117,20 +116,21 @@ FAMILIES = {
             y.astype(int), special.log_softmax([0 * x, t[0] + t[1] * x, t[2] * x], 0)
         ),
         np.arange(3.0),
-        RNG.integers(3, size=25),
+        lambda rng: rng.integers(3, size=25),
     ),
     "mixture, by simulation": (
         mixture,
         mixture_log_pdf,
         REAL,
-        np.where(RNG.random(25) < 0.4, -2, 2 + X) + RNG.normal(size=25),
+        lambda rng: np.where(rng.random(25) < 0.4, -2, 2 + X) + rng.normal(size=25),
     ),
 }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_starts_at_the_mode_with_the_expected_information(family):
-    likelihood, log_pdf, grid, y = FAMILIES[family]
+    likelihood, log_pdf, grid, simulate = FAMILIES[family]
+    y = simulate(np.random.default_rng(0))
     centre = np.array([-0.5, 0.5, 0.5])
 
     def model(x, y):
@@ -189,7 +189,8 @@ def test_irregular_models_are_refused(model, cause):
 
 
 def test_a_joint_mode_that_misleads_is_not_a_default():
-    X, y = RNG.normal(size=(30, 20)), RNG.normal(size=30)
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30, 20)), rng.normal(size=30)
     with pytest.raises(mgp.ModelError, match="21 parameters for 30 outcomes"):
         mgp.MGP(Parametric(regression, strict=True)).run(KEY, X, y)
     attrs = mgp.compare(regression, num_bags=8).run(KEY, X, y)["bMGP"].posterior.attrs

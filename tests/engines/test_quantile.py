@@ -12,11 +12,17 @@ from numpyro_mgp.engines import Quantile, QuantileRegression
 
 LEVELS = np.array([0.25, 0.5, 0.9])
 N = 120
-RNG = np.random.default_rng(0)
-YEAR = RNG.integers(1981, 2007, N)
-# The second covariate is correlated with the first, which a transposed factor would miss.
-X = np.column_stack([YEAR, YEAR / 10 + RNG.normal(size=N) / 2])
-Y = 0.4 * YEAR + RNG.gamma(2, 5, N)
+
+
+def storms():
+    rng = np.random.default_rng(0)
+    year = rng.integers(1981, 2007, N)
+    # The second covariate is correlated with the first, which a transposed factor would miss.
+    X = np.column_stack([year, year / 10 + rng.normal(size=N) / 2])
+    return year, X, 0.4 * year + rng.gamma(2, 5, N)
+
+
+YEAR, X, Y = storms()
 
 
 def standardised(values):

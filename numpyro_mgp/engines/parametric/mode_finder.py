@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optimistix as optx
 from jax import lax
 
-from numpyro_mgp.compute.batching import chunk_size, map_batch, stack
+from numpyro_mgp.compute.batching import chunk_size, map_batch, padded, stack
+from numpyro_mgp.compute.minimise import descend, rounding
 from numpyro_mgp.compute.runtime import call_compiled, float_dtype, jit
 from numpyro_mgp.compute.seeds import Seed, as_key, key_data
 from numpyro_mgp.compute.tracing import Program
@@ -61,22 +61,22 @@ class ModeFinder:
         ``simulations`` is the number of outcomes for an information with no quadrature.
         """
         count, dtype = len(counts), float_dtype()
-        slots = np.minimum(np.arange(self.batch_size), count - 1)
-        table = np.stack(counts)[slots]
+        keys = [key_data(seed.generator()) for seed in seeds]
+        items = list(zip(counts, keys, starts, strict=True))
+        table, keys, states = stack(padded(items, self.batch_size))
         density = self.densities(table)
         shared = replace(density, weights={}), self.prior, self.outcomes
         rounds = np.int32(-(-simulations // (BATCH * len(self.units.of_row))))
         weights = density.weights, self.units.to_rows(table).astype(dtype)
-        keys = np.stack([key_data(seed.generator()) for seed in seeds])[slots]
-        states = jax.tree.map(lambda x: x[slots].astype(dtype), stack(list(starts)))
-        active, results, before = np.arange(len(slots)) < count, {}, -np.inf
+        states = jax.tree.map(lambda x: x.astype(dtype), states)
+        active, results, before = np.arange(self.batch_size) < count, {}, -np.inf
         for _ in range(_MAX_ROUNDS):
             modes = call_compiled(_improve_all, shared, rounds, (active, weights, states, keys))
             finite = np.isfinite(modes.state.root).all((1, 2)) & np.isfinite(modes.decrement)
             # At a kink, as in a Laplace likelihood, the gradient never vanishes.
             stalled, before = modes.log_density <= before + _TOLERANCE, modes.log_density
             limit = np.where(stalled, states.position.shape[1], _TOLERANCE)
-            settled = modes.decrement < limit + self.is_rough * 2 * _rounding(modes.log_density)
+            settled = modes.decrement < limit + self.is_rough * 2 * rounding(modes.log_density)
             settled &= finite & (modes.least_eigenvalue > 0.01)
             for i in np.flatnonzero(active).tolist():
                 mode = jax.tree.map(itemgetter(i), modes)
@@ -87,19 +87,6 @@ class ModeFinder:
             if not active.any():
                 break
         return [results[i] for i in range(count)]
-
-
-def _rounding(log_density: Any) -> Any:
-    return np.finfo(log_density.dtype).eps * abs(log_density)
-
-
-class _Solver(optx.BFGS):
-    """Stops once its next step promises less than is wanted, or than rounding would hide."""
-
-    def terminate(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
-        promised = state.search_state.step_size * state.f_info.grad @ state.descent_state.newton
-        floor = _TOLERANCE / 10 + _rounding(state.f_info.f)
-        return ~state.first_step & ~(promised > floor), state.result
 
 
 @jit
@@ -130,14 +117,11 @@ def _improve(
     Working in those coordinates is what lets float32 cope with raw units.
     """
 
-    def loss(z: jax.Array, _: Any) -> jax.Array:
-        value = -density(state.position + state.root @ z)
-        return jnp.where(jnp.isnan(value), jnp.inf, value)
+    def loss(z: jax.Array) -> jax.Array:
+        return -density(state.position + state.root @ z)
 
     zero = jnp.zeros_like(state.position)
-    solver = _Solver(rtol=0, atol=0)  # type: ignore[call-arg]
-    solution: Any = optx.minimise(loss, solver, zero, max_steps=200, throw=False)
-    z, after, gradient = solution.value, solution.state.f_info.f, solution.state.f_info.grad
+    z, after, gradient = descend(loss, zero, _TOLERANCE / 10)
     position = state.position + state.root @ z
 
     def log_prior(z: jax.Array) -> jax.Array:
@@ -158,7 +142,7 @@ def _improve(
     decrement = jnp.sum(newton**2)
     beyond = z + 2 * turn @ newton / jnp.sqrt(decrement)
     whitened = ScoreState(position, state.root @ turn)
-    return Mode(whitened, -after, decrement, values[0], loss(beyond, None) > after + 0.01)
+    return Mode(whitened, -after, decrement, values[0], ~(loss(beyond) <= after + 0.01))
 
 
 def _information(

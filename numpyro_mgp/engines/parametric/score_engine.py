@@ -1,6 +1,6 @@
 """The engine that a model's own likelihood defines, with no MCMC."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,19 +12,23 @@ import numpyro.distributions as dist
 from numpyro_mgp.compute.runtime import parallel_map
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.compute.tracing import map_in_batches
-from numpyro_mgp.data.call import Call
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.data.call import Args, Call, Kwargs
 from numpyro_mgp.engines.parametric.likelihood import SiteLikelihood, read_outcomes
 from numpyro_mgp.engines.parametric.mode_finder import Mode, ModeFinder
 from numpyro_mgp.engines.parametric.score_steps import ScoreState
 from numpyro_mgp.engines.parametric.walk import Walk
-from numpyro_mgp.engines.paths import check_length, recorded_steps
+from numpyro_mgp.engines.paths import PathInputs
+from numpyro_mgp.engines.runner import Footprint, Starter, run_paths
+from numpyro_mgp.engines.schedule import Schedule
 from numpyro_mgp.errors import ModelError, check_memory, warn
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
 from numpyro_mgp.fitting.report import report
-from numpyro_mgp.jobs import Job, by_draw
+from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.jobs.sampler import Request
+from numpyro_mgp.model.kernels import ModelOrKernel, model_of
 from numpyro_mgp.model.start import check_precision, find_start, read_model
 from numpyro_mgp.structure.density import Densities
 
@@ -43,27 +47,43 @@ class Parametric:
     A path starts at the posterior mode on the unconstrained scale, with precision
     P = expected Fisher information + prior curvature. Each step draws a row and an
     outcome from the model, moves along that outcome's score and adds the row's
-    information to P. The tail is Gaussian.
+    information to P. The tail is Gaussian. ``run`` takes the model's arguments, and the
+    posterior's variables are its sites.
 
     Args:
-        model: a NumPyro model.
+        model: a NumPyro model, or a NUTS or HMC kernel that holds one.
         strict: refuse, and not only warn, where a joint mode is a poor start.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(y):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 100))
+        ...     numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+        >>> fit = mgp.MGP(Parametric(model)).run(jax.random.key(0), np.arange(9.0))
+        >>> round(float(fit.posterior["mu"].mean()))
+        4
     """
 
-    model: Callable[..., Any]
+    model: ModelOrKernel
     strict: bool = False
 
-    def bind(self, request: Request, args: Any, kwargs: Any) -> "ParametricSampler":
-        return ParametricSampler(read_model(Call(self.model, args, kwargs)), request, self.strict)
+    def __post_init__(self) -> None:
+        model_of(self.model)
+
+    def bind(self, request: Request, args: Args, kwargs: Kwargs) -> "ParametricSampler":
+        keeps_rows = bool(request.functionals)
+        schedule = Schedule.settle(request, "Parametric", _HORIZON, keeps_rows=keeps_rows)
+        probe = read_model(Call(model_of(self.model), args, kwargs))
+        return ParametricSampler(probe, request, schedule, self.strict)
 
 
 @dataclass(frozen=True)
 class ParametricSampler(BoundModel):
+    schedule: Schedule
     strict: bool
 
-    @property
-    def horizon(self) -> int:
-        return _HORIZON if self.request.horizon is None else self.request.horizon
+    float64 = False
 
     @cached_property
     def outcomes(self) -> dict[str, SiteLikelihood]:
@@ -110,36 +130,61 @@ class ParametricSampler(BoundModel):
     def simulated_shapes(self) -> tuple[Any, Any]:
         def outcomes(site: SiteLikelihood) -> jax.ShapeDtypeStruct:
             cells, one = site.table.shapes[1].shape[1], site.draw.shapes
-            return jax.ShapeDtypeStruct((self.horizon, cells, *one.shape), one.dtype)
+            return jax.ShapeDtypeStruct((self.schedule.horizon, cells, *one.shape), one.dtype)
 
-        rows = jax.ShapeDtypeStruct((self.horizon,), np.int32)
+        rows = jax.ShapeDtypeStruct((self.schedule.horizon,), np.int32)
         return rows, {name: outcomes(site) for name, site in self.outcomes.items()}
 
     def sample(self, job: Job) -> Draws:
-        request, model, outcomes = self.request, self.probe.model, self.outcomes
-        check_length(self.horizon, job.total if request.functionals or not request.tail else 16)
-        check_memory(64 * model.size**2, "The precision", _REMEDY)
-        for site in outcomes.values():
-            check_memory(16 * site.block_values * model.size, "The Fisher information", _REMEDY)
-        steps = recorded_steps(self.horizon) if request.record_paths else np.zeros(0)
-        self.check_size(job.total * (1 + len(steps)))
-        self._check_mode_is_typical()
-        centre = job.tasks.once("mode", lambda: self._full_mode(job.seed["information"]))
-        results = job.map("Bags", _simulate, self, centre, Walk.create(self, job).paths.batch_size)
-        gaps = np.repeat(np.sqrt(results.pop("decrement")), job.num_draws)
-        results = jax.tree.map(by_draw, results)
-        positions, along = results["positions"], results["along"]
-        if not np.isfinite(positions).all():
-            name = model.latent_at(int(np.isfinite(positions).all(0).argmin()))
-            raise ModelError(
-                f"Some paths took site '{name}' to infinity, as the data say too little "
-                f"about it. Give it a tighter prior. {_REMEDY}"
-            )
-        attrs = {"horizon": self.horizon}
-        draws = report(self, job, positions, {"mode_gap": gaps}, attrs, results["simulated"])
-        if along is None:
+        results, starts = run_paths(self, job, lambda: self._centre(job))
+        stats = {"mode_gap": np.repeat(np.sqrt(starts["decrement"]), job.num_draws)}
+        attrs = {"horizon": self.schedule.horizon}
+        draws = report(self, job, results["estimate"], stats, attrs, results["simulated"])
+        if results["paths"] is None:
             return draws
-        return replace(draws, paths=self._values_along(along), coords={"step": steps})
+        paths = self._values_along(results["paths"])
+        return replace(draws, paths=paths, coords=self.schedule.coords)
+
+    @cached_property
+    def walk(self) -> Walk:
+        size, num_rows = self.probe.model.size, self.structure.rows.count
+        return Walk.create(self.outcomes, size, num_rows, self.schedule)
+
+    def footprint(self, job: Job) -> Footprint:
+        size, outcomes = self.probe.model.size, self.outcomes
+        check_memory(64 * size**2, "The precision", _REMEDY)
+        for site in outcomes.values():
+            check_memory(16 * site.block_values * size, "The Fisher information", _REMEDY)
+        return Footprint(self.walk.width, size, max_bags=self.finder.batch_size)
+
+    def _centre(self, job: Job) -> dict[str, Tree]:
+        self.check_size(job.total * (1 + len(self.schedule.coords.get("step", ()))))
+        self._check_mode_is_typical()
+        return job.tasks.once("mode", lambda: self._full_mode(job.seed["information"]))
+
+    def starter(self, job: Job, centre: Mapping[str, Tree]) -> Starter:
+        first = ScoreState(centre["position"], centre["root"])
+        if job.bags is None:
+            return lambda _: ([first], {"decrement": np.array([centre["decrement"]])})
+        finder = self.finder.centred_at(first.position)
+
+        def start(counts: Mapping[int, np.ndarray]) -> tuple[list[ScoreState], Tree]:
+            seeds, firsts = [job.seed["modes", bag] for bag in counts], [first] * len(counts)
+            modes = finder.find(seeds, list(counts.values()), firsts, _SIMULATIONS_PER_BAG)
+            for bag, (mode, found) in zip(counts, modes, strict=True):
+                if not found:
+                    raise self.no_mode(mode, f" in bag {bag}", ' Or try `weights="dirichlet"`.')
+            decrements = np.array([mode.decrement for mode, _ in modes])
+            return [mode.state for mode, _ in modes], {"decrement": decrements}
+
+        return start
+
+    def advance(self, states: ScoreState, inputs: PathInputs, room: int) -> dict[str, Tree]:
+        return self.walk.advance(states, inputs, room)
+
+    def not_finite(self, estimate: np.ndarray) -> str:
+        name = self.probe.model.latent_at(int(np.isfinite(estimate).all(0).argmin()))
+        return f"The data say too little about site '{name}'. Give it a tighter prior. {_REMEDY}"
 
     def _values_along(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         flat = positions.reshape(-1, positions.shape[-1])
@@ -192,23 +237,3 @@ class ParametricSampler(BoundModel):
             f"site '{name}' is the least settled. It may be unidentified, separate the "
             f"data or be a scale that collapses. Give it a tighter prior. {_REMEDY}{remedy}"
         )
-
-
-def _simulate(sampler: ParametricSampler, job: Job, centre: Any) -> Callable[[list[int]], Any]:
-    bags, walk = job.bags_of(sampler.units), Walk.create(sampler, job)
-    start = ScoreState(centre["position"], centre["root"])
-    finder = sampler.finder.centred_at(start.position) if job.bags else None
-
-    def simulate(members: list[int]) -> Any:
-        counts, states, decrements = [bags[bag] for bag in members], [start], [centre["decrement"]]
-        if finder:
-            seeds = [job.seed["modes", bag] for bag in members]
-            modes = finder.find(seeds, counts, states * len(members), _SIMULATIONS_PER_BAG)
-            for bag, (mode, found) in zip(members, modes, strict=True):
-                if not found:
-                    raise sampler.no_mode(mode, f" in bag {bag}", ' Or try `weights="dirichlet"`.')
-            states, decrements = [m.state for m, _ in modes], [m.decrement for m, _ in modes]
-        weights = dict(zip(members, map(bags.units.to_rows, counts), strict=True))
-        return walk.paths.run(weights, states, walk.advance) | {"decrement": np.array(decrements)}
-
-    return simulate

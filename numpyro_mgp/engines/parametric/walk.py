@@ -2,54 +2,49 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 
 from numpyro_mgp.compute.runtime import call_compiled, jit
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.engines.parametric.likelihood import SiteLikelihood
 from numpyro_mgp.engines.parametric.score_steps import FactoredSteps, ScoreState, ScoreSteps
-from numpyro_mgp.engines.paths import Inputs, Paths, path, record
+from numpyro_mgp.engines.paths import PathInputs, path, record
 from numpyro_mgp.engines.protocol import Future
-from numpyro_mgp.jobs import Job
-from numpyro_mgp.jobs.sampler import Request
+from numpyro_mgp.engines.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class Walk:
-    paths: Paths
     steps: ScoreSteps
-    index: Any  # of the rows, which is all the data that a step needs
-    request: Request
+    width: int  # the values in the largest array that one path needs
+    index: jax.Array  # of the rows, which is all the data that a step needs
+    schedule: Schedule
 
     @classmethod
-    def create(cls, sampler: Any, job: Job) -> "Walk":
-        size = sampler.probe.model.size
-        rank = sampler.horizon * sum(site.row_values for site in sampler.outcomes.values())
-        steps, width = ScoreSteps(sampler.outcomes), size**2
+    def create(
+        cls, outcomes: dict[str, SiteLikelihood], size: int, num_rows: int, schedule: Schedule
+    ) -> "Walk":
+        rank = schedule.single * sum(site.row_values for site in outcomes.values())
+        index = jax.device_put(np.arange(num_rows, dtype=np.int32))
         if 0 < 2 * rank < size:
-            steps, width = FactoredSteps(sampler.outcomes, rank), 4 * rank * size
-        paths = Paths(
-            job, sampler.units, sampler.horizon, width, max_bags=sampler.finder.batch_size
-        )
-        index = np.arange(sampler.structure.rows.count, dtype=np.int32)
-        return cls(paths, steps, jax.device_put(index), sampler.request)
+            return cls(FactoredSteps(outcomes, rank), 4 * rank * size, index, schedule)
+        return cls(ScoreSteps(outcomes), size**2, index, schedule)
 
-    def advance(self, states: ScoreState, inputs: Inputs) -> Any:
-        """For `Paths.run`."""
+    def advance(self, states: ScoreState, inputs: PathInputs, room: int) -> dict[str, Tree]:
         shape = inputs.key.shape[:2]
         count = shape[0] * shape[1]
         # Flat blocks of one size let a model's bagged and unbagged runs share a program.
         if is_flat := not isinstance(self.steps, FactoredSteps):
-            places = np.unravel_index(np.arange(self.paths.room) % count, shape)
+            places = np.unravel_index(np.arange(room) % count, shape)
             states = jax.tree.map(lambda x: x[places[0]], states)
             inputs = jax.tree.map(lambda x: x[places], inputs)
-        request = self.request
-        options = request.tail, request.record_paths
+        options = bool(self.schedule.rest), self.schedule.is_recorded
         last, drawn, along = call_compiled(_block, self.steps, self.index, states, inputs, *options)
         simulated = {"rows": inputs.rows, "outcomes": drawn and drawn[0]}
-        wanted = request.functionals
-        results = {"positions": last, "along": along, "simulated": simulated if wanted else None}
+        kept = simulated if self.schedule.keeps_rows else None
+        results = {"estimate": last, "paths": along, "simulated": kept}
         if not is_flat:
             return results
         return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), results)
@@ -57,9 +52,14 @@ class Walk:
 
 @partial(jit, static_argnames=("tail", "recorded"))
 def _block(
-    steps: ScoreSteps, index: Any, states: ScoreState, inputs: Inputs, tail: bool, recorded: bool
-) -> Any:
-    def one(start: ScoreState, key: jax.Array, rows: jax.Array) -> Any:
+    steps: ScoreSteps,
+    index: jax.Array,
+    states: ScoreState,
+    inputs: PathInputs,
+    tail: bool,
+    recorded: bool,
+) -> Tree:
+    def one(start: ScoreState, key: jax.Array, rows: jax.Array) -> Tree:
         first, future = steps.init(start), Future(None, np.inf, index, None) if tail else None
         last, drawn = path(steps, index, first, key, rows, future)
         return last.position, drawn, record(steps, index, first, key, rows) if recorded else None

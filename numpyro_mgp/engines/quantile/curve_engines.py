@@ -1,8 +1,8 @@
 """The engines for quantiles and for quantile regression."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ import numpy as np
 import xarray as xr
 from jax import lax
 
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import tables
-from numpyro_mgp.data.call import as_arrays
+from numpyro_mgp.data.call import Argument, Kwargs, as_arrays
 from numpyro_mgp.engines.protocol import Engine, Future, Plan, spaced_levels
 from numpyro_mgp.engines.quantile.curves import GRID, RATE, at_levels, innovation, remainder
 from numpyro_mgp.engines.quantile.recursion import MAX_NOISE, Recursion
@@ -22,11 +23,11 @@ _TUNING_ORDERINGS = 8
 
 
 class CurveState(NamedTuple):
-    curve: Any
-    num_seen: Any
-    bandwidth: Any
+    curve: Tree
+    num_seen: Tree
+    bandwidth: Tree
     units: Scaling
-    stats: dict[str, Any]
+    stats: dict[str, Tree]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ class _QuantileEngine(Engine):
     def _levels(self) -> np.ndarray:
         return np.atleast_1d(np.asarray(self.levels, float))
 
-    def _tuned(self, data: Any) -> "_QuantileEngine":
+    def _tuned(self, data: Tree) -> "_QuantileEngine":
         """Choose the bandwidth once. Duplicates in a bag would reward too narrow a one."""
         check_memory(8 * len(GRID) * len(data["y"]), "The fit", "Use a sample of the rows.")
         if self.bandwidth is not None or self.num_permutations is not None:
@@ -69,7 +70,7 @@ class _QuantileEngine(Engine):
         rows = recursion.stratified(np.random.default_rng(0), _TUNING_ORDERINGS)
         return replace(self, bandwidth=recursion.tune(rows)[0])
 
-    def _recursion(self, data: Any, weights: np.ndarray) -> tuple[Scaling, Recursion]:
+    def _recursion(self, data: Tree, weights: np.ndarray) -> tuple[Scaling, Recursion]:
         try:
             units, whitened = whiten(_covariates(data), data["y"], weights)
         except np.linalg.LinAlgError as error:
@@ -80,7 +81,7 @@ class _QuantileEngine(Engine):
         start = starting_curve(self.start, units, whitened)
         return units, Recursion(whitened, start, crude=self.start != "quantiles")
 
-    def init(self, rng_key: Any, data: Any, weights: Any) -> CurveState:
+    def init(self, rng_key: Tree, data: Tree, weights: Tree) -> CurveState:
         rng, (units, recursion) = np.random.default_rng(rng_key), self._recursion(data, weights)
         bandwidth, count, stats = self.bandwidth, weights.sum(), {}
         if self.num_permutations is None:
@@ -108,24 +109,24 @@ class _QuantileEngine(Engine):
         """A curve in the outcome's units, for whitened covariates."""
         return state.units.line[:, None] + state.units.scale * curve
 
-    def expected(self, state: CurveState, row: Any) -> jax.Array:
+    def expected(self, state: CurveState, row: Tree) -> jax.Array:
         mean = state.curve @ (1 + 0.5 * np.isin(GRID, GRID[[0, -1]])) / (len(GRID) + 1)
         return state.units.whiten(_covariates(row)) @ self._coefficients(state, mean[:, None])[:, 0]
 
-    def _outcomes(self, state: CurveState, row: Any, levels: jax.Array) -> jax.Array:
+    def _outcomes(self, state: CurveState, row: Tree, levels: jax.Array) -> jax.Array:
         """A curve's value at a uniform level has the law of the sorted curve's."""
         coefficients = self._coefficients(state, at_levels(state.curve, levels))
         return state.units.whiten(_covariates(row)) @ coefficients
 
-    def draw(self, rng_key: jax.Array, state: CurveState, row: Any) -> dict[str, jax.Array]:
+    def draw(self, rng_key: jax.Array, state: CurveState, row: Tree) -> dict[str, jax.Array]:
         level = jax.random.uniform(rng_key, (1,), np.float32, 1e-6, 1 - 1e-6)
         return {"y": self._outcomes(state, row, level)[0], "level": level[0]}
 
-    def replicate(self, rng_key: jax.Array, state: CurveState, data: Any) -> jax.Array:
+    def replicate(self, rng_key: jax.Array, state: CurveState, data: Tree) -> jax.Array:
         levels = spaced_levels(rng_key, len(data["y"]))
         return jax.vmap(self._outcomes, (None, 0, 1), 1)(state, data, levels)
 
-    def update(self, state: CurveState, row: Any, outcome: Any) -> CurveState:
+    def update(self, state: CurveState, row: Tree, outcome: Tree) -> CurveState:
         step, x = state.num_seen + 1, state.units.whiten(_covariates(row))
         move = innovation(lax.erf_inv(2 * outcome["level"] - 1), state.bandwidth, step)
         gain = (RATE / (step + 1) * x).astype(np.float32)
@@ -149,6 +150,8 @@ class _QuantileEngine(Engine):
 class Quantile(_QuantileEngine):
     """Quantiles of one outcome, with no model for its law. ``run`` takes ``y``.
 
+    The posterior's variable is ``Q``, by level.
+
     Args:
         levels: which quantiles to report, from 0.005 to 0.995.
         start: the curve that the fit starts from: the sample's "quantiles", or a line
@@ -159,12 +162,19 @@ class Quantile(_QuantileEngine):
         exact_steps: the most steps to simulate one by one, or None for all of them. The
             rest come from their Gaussian-process limit, as all do with 0.
         frozen_tail: hold the copula's correlation fixed in that limit.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> method = mgp.MGP(Quantile([0.1, 0.5], bandwidth=0.5, exact_steps=0), num_samples=100)
+        >>> fit = method.run(jax.random.key(0), np.linspace(0, 10, 200))
+        >>> fit.posterior["Q"].mean(["chain", "draw"]).values.round().tolist()
+        [1.0, 5.0]
     """
 
-    def prepare(self, y: Any) -> dict[str, np.ndarray]:
+    def prepare(self, y: Argument) -> dict[str, np.ndarray]:
         return {"y": tables.outcome(y)}
 
-    def plan(self, data: Any, arguments: Mapping[str, Any]) -> Plan:
+    def plan(self, data: Tree, arguments: Kwargs) -> Plan:
         if not np.ptp(data["y"]):
             raise DataError("`y` is constant, so it has no quantile curve to fit. Check it.")
         return Plan(self._tuned(data), None, {"Q": ["level"]}, {"level": self._levels})
@@ -178,14 +188,37 @@ class Quantile(_QuantileEngine):
 class QuantileRegression(_QuantileEngine):
     """Linear quantile regression at all levels at once. ``run`` takes ``X, y``.
 
-    The engine adds the intercept, and answers in the data's units. The options are
-    those of `Quantile`.
+    The engine adds the intercept, and answers in the data's units. The posterior's variable
+    is ``beta``, by level and coefficient, with the intercept first.
+
+    Args:
+        levels: which quantiles to report, from 0.005 to 0.995.
+        start: the curve that the fit starts from: the sample's "quantiles", or a line
+            through its "quartiles" or its "range".
+        num_permutations: tune and fit every bag on this many orderings. By default the
+            full data tune, and orderings are added until their noise is negligible.
+        bandwidth: the copula's constant c, between 0 and 1; by default it is tuned.
+        exact_steps: the most steps to simulate one by one, or None for all of them. The
+            rest come from their Gaussian-process limit, as all do with 0.
+        frozen_tail: hold the copula's correlation fixed in that limit.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.normal(size=200)
+        >>> engine = QuantileRegression(0.5, bandwidth=0.5, exact_steps=0)
+        >>> method = mgp.MGP(engine, num_samples=100)
+        >>> fit = method.run(jax.random.key(0), x, 1 + 2 * x + rng.normal(size=200))
+        >>> fit.posterior["beta"].mean(["chain", "draw"]).values.round().tolist()
+        [[1.0, 2.0]]
+        >>> engine.predict(fit, [0.0, 1.0]).dims
+        ('chain', 'draw', 'row', 'level')
     """
 
-    def prepare(self, X: Any, y: Any) -> dict[str, np.ndarray]:
+    def prepare(self, X: Argument, y: Argument) -> dict[str, np.ndarray]:
         return tables.regression(X, y)
 
-    def plan(self, data: Any, arguments: Mapping[str, Any]) -> Plan:
+    def plan(self, data: Tree, arguments: Kwargs) -> Plan:
         X = data["X"]
         names = tables.column_names(arguments["X"]) or [f"x{j}" for j in range(X.shape[1])]
         _check_independent(np.column_stack([X, data["y"]]), names)
@@ -198,10 +231,14 @@ class QuantileRegression(_QuantileEngine):
         return {"beta": (state.units.to_columns @ whitened).T}
 
     @staticmethod
-    def predict(fit: Any, X: Any) -> xr.DataArray:
+    def predict(fit: Tree, X: Argument) -> xr.DataArray:
         """A fit's quantiles at new rows, by (chain, draw, row, level).
 
         Each draw's are sorted, so they never cross, as straight lines somewhere must.
+
+        Args:
+            fit: of this engine, bagged or not.
+            X: the new rows, with the fit's columns and no intercept.
         """
         beta = fit["posterior"]["beta"].sortby("level")
         names, given = beta["coefficient"].values[1:].tolist(), tables.column_names(X)
@@ -220,7 +257,7 @@ class QuantileRegression(_QuantileEngine):
         return xr.DataArray(np.sort(values), coords, ("chain", "draw", "row", "level"), "Q")
 
 
-def _covariates(data: Any) -> Any:
+def _covariates(data: Tree) -> Tree:
     return data["X"] if "X" in data else np.zeros((*data["y"].shape, 0))
 
 

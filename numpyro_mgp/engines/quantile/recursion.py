@@ -19,7 +19,7 @@ MAX_NOISE = 0.15  # of the posterior SD
 _BANDWIDTHS = np.arange(1, 20) / 20
 _BATCH = 32
 _MIN_BATCHES, _MAX_BATCHES = 4, 128
-_DAMPING = 5.0  # the rows that a fitted start is worth, for each unit of a row's leverage
+_DAMPING = 5.0  # a fitted start's effective sample size, for each unit of a row's leverage
 
 
 @dataclass(frozen=True)
