@@ -91,4 +91,4 @@ def descend(
 
 
 def rounding(value: Array) -> Array:
-    return jnp.finfo(value.dtype).eps * abs(value)
+    return abs(value) * float(jnp.finfo(value.dtype).eps)

@@ -46,10 +46,8 @@ class EngineSampler:
     call: Call
     data: Tree
     units: Units
-    # The path's program, traced once in each run so that an engine's attributes are never stale.
-    _traced: list[Program] = field(default_factory=list)
-    # The start that gave the trace its shapes, kept for the bag that it belongs to.
-    _spare: dict[tuple[Seed, int], Tree] = field(default_factory=dict)
+    # First states that are already made, by the job's seed and the bag.
+    made: Mapping[tuple[Seed, int], Tree] = field(default_factory=dict)
 
     @classmethod
     def create(
@@ -71,6 +69,15 @@ class EngineSampler:
             has_tail = defines(tuned, "tail")
             schedule = Schedule.settle(request, name, horizon, has_tail, tuned.exact_steps)
             return cls(plan, request, schedule, call, jax.device_put(data), units)
+
+    def for_job(self, job: Job) -> "EngineSampler":
+        """Make the first bag's start now, if only a real one shows the shapes to trace with."""
+        bag = job.indices.start
+        if not self.plan.engine.host_init or (job.seed, bag) in self.made:
+            return self
+        with scoped_precision(self.float64):
+            state, _ = self._start(job, bag, job.bags_of(self.units)[bag])
+        return replace(self, made={(job.seed, bag): state})
 
     @property
     def name(self) -> str:
@@ -100,9 +107,9 @@ class EngineSampler:
 
     @property
     def identity(self) -> Identity:
-        engine, job = self.plan.engine, Job(Seed((0,)), None, 1)
+        engine = self.plan.engine
         with scoped_precision(self.float64):
-            program = self._one_path(job)
+            program = self._one_path
             code, arrays = split_programs(program, *filter(None, [self._init]))
         # Plain Python cannot be traced, so it is known by its options and its bytecode.
         options = (vars(engine), getattr(engine.init, "__code__", None)) if engine.host_init else ()
@@ -110,7 +117,7 @@ class EngineSampler:
         return Identity(model, (self.data, arrays), options)
 
     def sample(self, job: Job) -> Draws:
-        results, _ = run_paths(self, job)
+        results, _ = run_paths(self.for_job(job), job)
         check_functionals(results["functionals"])
         if bags := first_bags(job, ~results["stats"].get("converged", np.ones(1, bool))):
             warn(
@@ -124,6 +131,13 @@ class EngineSampler:
             paths=results["paths"],
         )
 
+    @property
+    def outline(self) -> Draws:
+        with scoped_precision(self.float64):
+            shapes = self._one_path.shapes
+        posterior, labels = {**shapes["estimate"], **shapes["functionals"]}, self._labelled({})
+        return Draws.outline(posterior, labels.observed_data, labels.plates, labels.coords)
+
     def _labelled(self, posterior: Mapping[str, np.ndarray]) -> Draws:
         data, leaves = self.data, jax.tree.leaves(self.data)
         named = data if isinstance(data, dict) else {f"data_{i}": x for i, x in enumerate(leaves)}
@@ -134,8 +148,9 @@ class EngineSampler:
             coords={**self.plan.coords, **self.schedule.coords},
         )
 
-    def footprint(self, job: Job) -> Footprint:
-        program = self._one_path(job)
+    @property
+    def footprint(self) -> Footprint:
+        program = self._one_path
         graph = program.graph
         return Footprint(
             max(graph.avals[v].size for v in graph.descendants(graph.inputs[-3:])),
@@ -144,16 +159,10 @@ class EngineSampler:
         )
 
     def starter(self, job: Job, context: None) -> Starter:
-        def start(bag: int, counts: np.ndarray) -> Tree:
-            weights = self.units.to_rows(counts).astype(float_dtype(), copy=False)
-            if (job.seed, bag) in self._spare:
-                return self._spare[job.seed, bag], weights
-            return self._first_state(job.seed, bag, weights), weights
-
-        return lambda counts: ([start(*item) for item in counts.items()], {})
+        return lambda counts: ([self._start(job, *item) for item in counts.items()], {})
 
     def advance(self, states: Tree, inputs: PathInputs, room: int) -> dict[str, Tree]:
-        return run(self._traced[0], states, inputs, how=_by_bag_and_path, hot=True)
+        return run(self._one_path, states, inputs, how=_by_bag_and_path, hot=True)
 
     def not_finite(self, estimate: Mapping[str, np.ndarray]) -> str:
         name = next(name for name, draws in estimate.items() if not np.isfinite(draws).all())
@@ -176,27 +185,28 @@ class EngineSampler:
     def _weights(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((len(self.units.of_row),), float_dtype())
 
-    def _first_state(self, seed: Seed, bag: int, weights: Tree) -> Tree:
-        key: Tree = key_data(seed["init", bag].generator())
+    def _start(self, job: Job, bag: int, counts: np.ndarray) -> tuple[Tree, np.ndarray]:
+        """A bag's first state, and its rows' weights."""
+        weights = self.units.to_rows(counts).astype(float_dtype(), copy=False)
+        key: Tree = key_data(job.seed["init", bag].generator())
+        if (job.seed, bag) in self.made:
+            return self.made[job.seed, bag], weights
         if self._init is not None:
-            return run(self._init, key, weights, hot=True)
+            return run(self._init, key, weights, hot=True), weights
         data = jax.tree.map(np.asarray, self.data)
-        return jax.tree.map(np.asarray, self.plan.engine.init(key, data, weights))
+        return jax.tree.map(np.asarray, self.plan.engine.init(key, data, weights)), weights
 
-    def _one_path(self, job: Job) -> Program:
-        if self._traced:
-            return self._traced[0]
+    @cached_property
+    def _one_path(self) -> Program:
+        """Traced on every run, so that an engine's attributes are never stale."""
         check_length(self.schedule)
-        if self._init is None:  # only a real start shows the shapes that plain Python makes
-            bag = job.indices.start
-            weights = job.bags_of(self.units).rows(bag).astype(float_dtype())
-            first = self._spare[job.seed, bag] = self._first_state(job.seed, bag, weights)
+        if self._init is None:
+            (first,) = (self.made or self.for_job(Job(Seed((0,)), None, 1)).made).values()
         else:
             first = self._init.shapes
         rows = jax.ShapeDtypeStruct((self.schedule.single,), np.int32)
         inputs = PathInputs(KEY, rows, self._weights)
-        self._traced.append(Program.trace(self._path, (first, self._weights), inputs))
-        return self._traced[0]
+        return Program.trace(self._path, (first, self._weights), inputs)
 
     def _path(self, start: Tree, inputs: PathInputs) -> dict[str, Tree]:
         engine, request, data, rest = self.plan.engine, self.request, self.data, self.schedule.rest

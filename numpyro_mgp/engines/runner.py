@@ -1,6 +1,7 @@
 """Predictive resampling: the loop that runs any engine's paths, for any bags."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -48,7 +49,8 @@ class PathSampler(Protocol):
     def float64(self) -> bool:
         """Whether to run in double precision, whatever JAX is set to."""
 
-    def footprint(self, job: Job) -> Footprint: ...
+    @property
+    def footprint(self) -> Footprint: ...
 
     def starter(self, job: Job, context: Tree) -> Starter: ...
 
@@ -71,7 +73,7 @@ def run_paths(
     """
     check_length(sampler.schedule, job.total)
     with scoped_precision(sampler.float64):
-        blocks = Blocks(sampler, job, sampler.footprint(job))
+        blocks = Blocks(sampler, job, sampler.footprint)
         check_memory(16 * job.total * blocks.footprint.num_results, "The draws", "Ask for fewer.")
         results = job.map("Bags", _simulate, sampler, prepare(), blocks.num_bags)
     draws = jax.tree.map(by_draw, results["draws"])
@@ -93,14 +95,14 @@ def first_bags(job: Job, flags: np.ndarray) -> list[int]:
     return np.unique(np.nonzero(flags)[0] // job.num_draws + job.indices.start)[:5].tolist()
 
 
-def scoped_precision(float64: bool) -> Tree:
+def scoped_precision(float64: bool) -> AbstractContextManager[None]:
     return jax.enable_x64(float64 or float_dtype() == np.float64)
 
 
 def _simulate(sampler: PathSampler, job: Job, context: Tree) -> Batch:
     bags = job.bags_of(sampler.units)
     with scoped_precision(sampler.float64):
-        blocks, start = Blocks(sampler, job, sampler.footprint(job)), sampler.starter(job, context)
+        blocks, start = Blocks(sampler, job, sampler.footprint), sampler.starter(job, context)
 
     def simulate(members: list[int]) -> Tree:
         counts = {bag: bags[bag] for bag in members}

@@ -5,18 +5,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from numpyro_mgp.compute.seeds import Seed
-from numpyro_mgp.engines import Parametric, PosteriorPredictive
-from numpyro_mgp.errors import ModelError
-from numpyro_mgp.fits.inference_data import to_inference_data
+from numpyro_mgp.data.call import Argument
+from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
+from numpyro_mgp.engines.engine_sampler import MODEL_OPTIONS
+from numpyro_mgp.errors import DataError, ModelError, warn
+from numpyro_mgp.fits.comparison import Fits
+from numpyro_mgp.fits.inference_data import Fit, to_inference_data
 from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.methods.bag import Bagged, bag
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.mgp import MGP, AnyEngine
-from numpyro_mgp.model.kernels import model_of
+from numpyro_mgp.model.kernels import ModelOrKernel
 
-_SHARED = ("num_samples", "log_likelihood", "data_sites", "global_sites", "progress_bar")
+# Each martingale posterior, and the posterior that `PosteriorPredictive` has the law of.
+_TWINS = {"bMGP": "BayesBag", "MGP": "Bayes"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,36 +31,64 @@ class Comparison:
 
     bayes_bag: Bagged
     martingale: MGP
-    falls_back: bool
+    fallback: MGP | None
 
-    def run(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Fit Bayes, BayesBag, MGP and bMGP. All after the key goes to the model."""
+    def run(self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument) -> Fits:
+        """Fit Bayes, BayesBag, MGP and bMGP.
+
+        BayesBag runs first, and an error from it is raised. After that no error loses a
+        finished fit: a method that fails, and has no fallback, is left out with a
+        `ReliabilityWarning` that gives its error.
+
+        Args:
+            rng_key: one JAX random key.
+            *args, **kwargs: the model's own arguments.
+
+        Returns:
+            A dict of ArviZ InferenceData, by "Bayes", "BayesBag", "MGP" and "bMGP".
+
+        Example:
+            >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+            >>> def model(y):
+            ...     mu = numpyro.sample("mu", dist.Normal(0, 100))
+            ...     numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+            >>> fits = compare(model, num_bags=20).run(jax.random.key(0), np.linspace(0, 3, 40))
+            >>> list(fits), fits["bMGP"].posterior.attrs["engine"]
+            (['Bayes', 'BayesBag', 'MGP', 'bMGP'], 'Parametric')
+        """
         seed, bayes = Seed.from_key(rng_key), self.bayes_bag.method
-
-        def pair(bagged: Bagged) -> tuple[Draws, Draws]:
-            # The bagged fit goes first, since it refuses more models.
-            draws = _in_own_folder(bagged).sample(seed, args, kwargs)
-            return bagged.method.sample(seed, args, kwargs), draws
-
-        posteriors = pair(self.bayes_bag)
-        try:
-            martingales = pair(replace(self.bayes_bag, method=self.martingale))
-        except ModelError as error:
-            if not self.falls_back:
+        # In each pair the bagged fit goes first, since it refuses more models.
+        draws = {"BayesBag": _in_own_folder(self.bayes_bag).sample(seed, args, kwargs)}
+        fits = {"BayesBag": self._labelled(draws["BayesBag"])}
+        bagged = _in_own_folder(replace(self.bayes_bag, method=self.martingale))
+        failures: dict[str, Exception] = {}
+        for name, method in (("Bayes", bayes), ("bMGP", bagged), ("MGP", self.martingale)):
+            if self.fallback and "bMGP" in failures:  # one engine for both keeps them comparable
+                failures[name] = failures["bMGP"]
+                continue
+            try:
+                draws[name] = method.sample(seed, args, kwargs)
+                fits[name] = self._labelled(draws[name])
+            except Warning:  # the user has asked for these to be raised
                 raise
-            # This engine's draws have the law of the posterior's, which is at hand.
-            fallback = replace(self.martingale, engine=PosteriorPredictive(bayes.model))  # type: ignore[attr-defined]
-            plain, bagged = (
-                draws.with_attrs(**fallback.labels(bagged), engine_reason=str(error))
-                for draws, bagged in zip(posteriors, (False, True), strict=True)
-            )
-            martingales = plain, bagged
-        return {
-            draws.attrs["method"]: to_inference_data(
-                draws, self.bayes_bag.num_chains, bayes.coords, bayes.dims
-            )
-            for draws in (*posteriors, *martingales)
-        }
+            except Exception as error:
+                failures[name] = error
+        for name, failure in failures.items():
+            is_refusal = isinstance(failure, ModelError | DataError)
+            cause = str(failure) if is_refusal else f"{type(failure).__name__}: {failure}"
+            if self.fallback and _TWINS.get(name) in fits:
+                labels = self.fallback.labels(name == "bMGP")
+                copy = draws[_TWINS[name]].with_attrs(**labels, engine_reason=cause)
+                fits[name] = self._labelled(copy)
+                if not is_refusal:
+                    warn(f"{name} failed, so it is a copy of {_TWINS[name]}. {cause}")
+            else:
+                warn(f"{name} failed, and is left out of the fits. {cause}")
+        return Fits({k: fits[k] for k in ("Bayes", "BayesBag", "MGP", "bMGP") if k in fits})
+
+    def _labelled(self, draws: Draws) -> Fit:
+        bayes = self.bayes_bag.method
+        return to_inference_data(draws, self.bayes_bag.num_chains, bayes.coords, bayes.dims)
 
 
 def _in_own_folder(bagged: Bagged) -> Bagged:
@@ -65,7 +99,7 @@ def _in_own_folder(bagged: Bagged) -> Bagged:
 
 
 def compare(
-    model: Any,
+    model: ModelOrKernel,
     engine: AnyEngine | None = None,
     functional: Functional | Sequence[Functional] | None = None,
     *,
@@ -76,12 +110,37 @@ def compare(
 
     Args:
         model: a NumPyro model, or a NUTS or HMC kernel that holds one.
-        engine: by default `Parametric`, or `PosteriorPredictive` where that refuses.
-            The posterior's ``engine`` attribute says which, and ``engine_reason`` why.
-        bag_options: as for `bag`.
+        engine: by default `Parametric`, or `PosteriorPredictive` where that refuses, which
+            makes MGP and bMGP copies of Bayes and BayesBag. The posterior's ``engine``
+            attribute says which, and ``engine_reason`` why. An engine that you name has no
+            fallback.
+        functional: a function of the population, or a list of them.
+        log_likelihood: whether to store what ``az.loo`` and `oob_score` need.
+        **bag_options: any of `bag`'s: ``num_bags`` and ``draws_per_bag``, whose product is
+            the draws of every fit; ``weights``, ``size``, ``groups``, ``strata``,
+            ``block_size`` and the others that say what is resampled; ``executor``,
+            ``checkpoint``, ``chunk_size`` and ``devices``; ``data_sites``, ``global_sites``,
+            ``coords``, ``dims`` and ``progress_bar``.
+
+    Returns:
+        A method whose ``run(rng_key, *args, **kwargs)`` gives a dict of the four fits.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(y):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 100))
+        ...     numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+        >>> fits = mgp.compare(model, num_bags=20).run(jax.random.key(0), np.linspace(0, 9, 40))
+        >>> sd = {name: float(fit.posterior["mu"].std()) for name, fit in fits.items()}
+        >>> sd["bMGP"] > sd["MGP"]  # the model understates the noise
+        True
     """
-    bagged = bag(Bayes(model, functional=functional, log_likelihood=log_likelihood), **bag_options)
+    plain = Bayes(model, functional=functional, log_likelihood=log_likelihood)
+    bagged = bag(plain, **bag_options)
     bayes = replace(bagged.method, num_samples=bagged.num_bags * bagged.draws_per_bag)
-    default = Parametric(model_of(model), strict=True)
-    martingale = MGP(engine or default, functional, **{k: getattr(bayes, k) for k in _SHARED})
-    return Comparison(replace(bagged, method=bayes), martingale, falls_back=engine is None)
+    names = ["num_samples", "progress_bar", *(() if isinstance(engine, Engine) else MODEL_OPTIONS)]
+    options = {name: getattr(bayes, name) for name in names}
+    martingale = MGP(engine or Parametric(model, strict=True), functional, **options)
+    fallback = None if engine else replace(martingale, engine=PosteriorPredictive(model))
+    return Comparison(replace(bagged, method=bayes), martingale, fallback)

@@ -150,7 +150,8 @@ class ParametricSampler(BoundModel):
         size, num_rows = self.probe.model.size, self.structure.rows.count
         return Walk.create(self.outcomes, size, num_rows, self.schedule)
 
-    def footprint(self, job: Job) -> Footprint:
+    @property
+    def footprint(self) -> Footprint:
         size, outcomes = self.probe.model.size, self.outcomes
         check_memory(64 * size**2, "The precision", _REMEDY)
         for site in outcomes.values():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax import lax
+from numpy.typing import ArrayLike
 
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import tables
@@ -222,7 +223,7 @@ class QuantileRegression(_QuantileEngine):
         X = data["X"]
         names = tables.column_names(arguments["X"]) or [f"x{j}" for j in range(X.shape[1])]
         _check_independent(np.column_stack([X, data["y"]]), names)
-        coords = {"level": self._levels, "coefficient": ["intercept", *names]}
+        coords: dict[str, ArrayLike] = {"level": self._levels, "coefficient": ["intercept", *names]}
         design = np.column_stack([np.ones(len(X)), X - np.median(X, 0)])
         return Plan(self._tuned(data), design, {"beta": ["level", "coefficient"]}, coords)
 
