@@ -1,30 +1,37 @@
 """Compile functions, and keep every core busy with them."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
+from numpyro_mgp.compute.jax_internals import chosen_device
 from numpyro_mgp.compute.seeds import is_key
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.errors import collected_warnings, warn
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# A `jax.Device`, which is not a type that a checker can read.
+Device: TypeAlias = Any
 
 _NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 # In JAX 0.10, batched LAPACK calls wait for XLA's threads, and deadlock if they fill them.
-_free_cores: Any = (
+_free_cores: AbstractContextManager[object] = (
     nullcontext()
     if jax.__version_info__ >= (0, 12)
     else threading.Semaphore(max((_NUM_CORES or 1) // 2, 1))
 )
 _worker = threading.local()
 _LONG = 10_000
+_LOG_SECONDS = 60
 
 
 def float_dtype() -> np.dtype:
@@ -32,8 +39,8 @@ def float_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def current_device() -> Any:
-    chosen = jax.default_device.value
+def current_device() -> Device:
+    chosen = chosen_device()
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
@@ -41,7 +48,7 @@ def on_accelerator() -> bool:
     return current_device().platform != "cpu"
 
 
-def full_precision() -> Any:
+def full_precision() -> AbstractContextManager[object]:
     """A GPU would otherwise round the inputs of float32 matrix products to three digits.
 
     A CPU never does, and the setting makes its products several times slower.
@@ -49,12 +56,23 @@ def full_precision() -> Any:
     return jax.default_matmul_precision("highest") if on_accelerator() else nullcontext()
 
 
-def jit(fn: Callable[..., Any], level: int = 1, **options: Any) -> Any:
+@contextmanager
+def settings(x64: bool) -> Iterator[None]:
+    """For another thread or process: the run's precision, and the promotion that our code needs."""
+    with (
+        jax.enable_x64(x64),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def jit(fn: Callable[..., Tree], level: int = 1, **options: Any) -> Callable[..., Tree]:
     """Levels above 1 take up to three times as long to compile, and run little faster."""
     return jax.jit(fn, compiler_options={"xla_backend_optimization_level": level}, **options)
 
 
-def call_compiled(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_compiled(fn: Callable[..., Tree], *args: Tree, **kwargs: Tree) -> Tree:
     """Call a jitted function for NumPy results."""
     with off_turn(), nullcontext() if on_accelerator() else _free_cores, full_precision():
         result = jax.block_until_ready(fn(*args, **kwargs))
@@ -94,22 +112,41 @@ def parallel_map(
         return list(progress(map(fn, items), label, len(items), progress_bar))
     if len(items) == 1 or hasattr(_worker, "turn"):  # the cores are then in use already
         return list(map(fn, items))
-    x64, device = float_dtype() == np.float64, jax.default_device.value
+    x64, device = float_dtype() == np.float64, chosen_device()
     turn = threading.Lock()
 
-    def call(item: Item) -> Result:
+    def call(item: Item) -> tuple[Result, list[str]]:
         _worker.turn = turn
         # JAX's scoped settings are local to a thread.
-        with turn, jax.enable_x64(x64), jax.default_device(device):
-            return fn(item)
+        with turn, settings(x64), jax.default_device(device), collected_warnings() as held:
+            return fn(item), held
 
     pool = ThreadPoolExecutor(_NUM_CORES)
     try:
-        return list(progress(pool.map(call, items), label, len(items), progress_bar))
+        results = list(progress(pool.map(call, items), label, len(items), progress_bar))
     finally:
         pool.shutdown(cancel_futures=True)
+    # Only this thread knows the caller's line, and whether warnings are being held back.
+    for message in (message for _, held in results for message in held):
+        warn(message)
+    return [result for result, _ in results]
 
 
 def progress(items: Iterable[Item], label: str, total: int, show: bool | None) -> Iterable[Item]:
-    """With ``show=None`` the bar appears only once the loop has proved slow."""
-    return tqdm(items, label, total, leave=None, disable=show is False, delay=0 if show else 2)
+    """With ``show=None`` the bar appears only once the loop has proved slow.
+
+    A log keeps every state of a bar that a screen would overwrite, so it gets few of them.
+    """
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    is_screen = is_notebook or getattr(sys.stderr, "isatty", bool)()
+    delay, interval = (2, 0.1) if is_screen else (_LOG_SECONDS, _LOG_SECONDS)
+    return tqdm(
+        items,
+        label,
+        total,
+        leave=None,
+        mininterval=interval,
+        maxinterval=max(interval, 10),
+        disable=show is False,
+        delay=0 if show else delay,
+    )

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
 from uuid import uuid4
 
 import h5netcdf
@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from numpyro_mgp.compute.runtime import off_turn
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.jobs.identity import check_same, digest
 
@@ -31,32 +32,35 @@ class Checkpoint:
         path = Path(folder).expanduser()
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if not (path / _MANIFEST).exists():
-                _write(path / _MANIFEST, dict(identity))
+            TemporaryFile(dir=path).close()
         except OSError as error:
             raise DataError(f"`checkpoint` cannot be written ({error}). Pass a folder.") from error
-        remedy = "Run as before to resume it, or pass a new folder."
-        check_same(_read(path / _MANIFEST), identity, f"The checkpoint in '{folder}'", remedy)
+        if (path / _MANIFEST).exists():
+            remedy = "Run as before to resume it, or pass a new folder."
+            check_same(_read(path / _MANIFEST), identity, f"The checkpoint in '{folder}'", remedy)
         return cls(path, identity)
 
-    def name(self, label: str, context: Any) -> str:
+    def name(self, label: str, context: Tree) -> str:
         """Results are saved under all that they depend on, so stale ones are never read."""
         return f"{label.lower()}-{digest(context)}"
 
-    def read(self, name: str) -> list[Any]:
+    def read(self, name: str) -> list[Tree]:
         return list(map(_read, sorted(self.folder.glob(f"{self._stem(name)}.*.nc"))))
 
-    def write(self, name: str, part: str, tree: Any) -> None:
+    def write(self, name: str, part: str, tree: Tree) -> None:
+        # Not before there is a part, since a run may give up float32 and start again.
+        if not (manifest := self.folder / _MANIFEST).exists():
+            _write(manifest, dict(self.identity))
         _write(self.folder / f"{self._stem(name)}.{part}.nc", tree)
 
     def _stem(self, name: str) -> str:
         return f"{digest(self.identity)[:8]}.{name}"
 
 
-def _write(path: Path, tree: Any) -> None:
+def _write(path: Path, tree: Tree) -> None:
     """Arrays become variables, and the rest a JSON attribute that says where they go."""
 
-    def encode(node: Any) -> Any:
+    def encode(node: Tree) -> Tree:
         if isinstance(node, dict):
             return {"dict": {key: encode(value) for key, value in node.items()}}
         if not isinstance(node, np.ndarray):
@@ -79,8 +83,8 @@ def _write(path: Path, tree: Any) -> None:
     partial.replace(path)
 
 
-def _read(path: Path) -> Any:
-    def decode(node: Any) -> Any:
+def _read(path: Path) -> Tree:
+    def decode(node: Tree) -> Tree:
         if not isinstance(node, dict):
             return node
         if "array" in node:

@@ -7,19 +7,22 @@ It keeps what it has made, and tasks then carry only the indices of their items.
 import pickle
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Executor, as_completed
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeAlias
 from uuid import uuid4
 
 import cloudpickle
-import jax
 
-from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.runtime import float_dtype, settings
 from numpyro_mgp.errors import DataError, ModelError, collected_warnings
+
+# A `concurrent.futures.Executor`, or a `distributed.Client`, whose package is optional.
+AnyExecutor: TypeAlias = Any
 
 _MAX_SENDS = 5
 
@@ -29,7 +32,7 @@ _kept: dict[str, dict[str, Any]] = {"subject": {}, "stage": {}}
 model_lock = threading.RLock()
 
 
-def check_executor(executor: Any) -> None:
+def check_executor(executor: AnyExecutor) -> None:
     if not isinstance(executor, Executor) and not _is_dask(executor):
         raise DataError(
             f"`executor` is {executor!r}. Pass a `concurrent.futures` executor or a Dask `Client`."
@@ -42,13 +45,13 @@ def check_executor(executor: Any) -> None:
         )
 
 
-def _is_dask(executor: Any) -> bool:
+def _is_dask(executor: AnyExecutor) -> bool:
     return hasattr(executor, "scatter") and hasattr(executor, "get_executor")
 
 
 @dataclass(frozen=True)
 class Remote:
-    executor: Any
+    executor: AnyExecutor
     recipe: Callable[[], Any]
     folder: Path
     x64: bool
@@ -57,7 +60,7 @@ class Remote:
 
     @classmethod
     @contextmanager
-    def open(cls, executor: Any, recipe: Callable[[], Any]) -> Iterator["Remote"]:
+    def open(cls, executor: AnyExecutor, recipe: Callable[[], Any]) -> Iterator["Remote"]:
         with TemporaryDirectory(prefix="numpyro_mgp-") as folder:
             remote = cls(executor, recipe, Path(folder), float_dtype().itemsize == 8)
             try:
@@ -66,30 +69,40 @@ class Remote:
                 remote._sent.clear()  # so that a cluster may drop the data
 
     def map(self, prepare: Callable[[Any], Any], chunks: list[list[int]]) -> Iterator[Any]:
-        """Each ``prepare(recipe())(chunk)``, in the order that they finish."""
+        """Each ``prepare(recipe())(chunk)``, in the order that they finish.
+
+        Raises `BrokenExecutor` at the end if dying workers have left any undone.
+        """
         executor, stage = self.executor, uuid4().hex
-        pool = executor.get_executor(pure=False) if _is_dask(executor) else executor
+        pool, is_dask = executor, _is_dask(executor)
+        if is_dask:
+            pool = executor.get_executor(pure=False)
+        fatal = import_module("distributed").KilledWorker if is_dask else ()
+        has_killed = False
         for _ in range(_MAX_SENDS):
             parcels = *self._send(self.token, self.recipe), *self._send(stage, prepare)
             futures, lost = {}, []
             try:
                 for chunk in chunks:
-                    futures[pool.submit(_run, self.x64, *parcels, chunk)] = chunk
+                    try:
+                        futures[pool.submit(_run, self.x64, *parcels, chunk)] = chunk
+                    except CancelledError:  # the data went with a worker since the last stage
+                        lost.append(chunk)
                 for future in as_completed(futures):
                     try:
                         yield future.result()
                     except CancelledError:  # Dask lost every worker that held the data
                         lost.append(futures[future])
+                    except fatal:  # Dask has tried this chunk on several workers already
+                        has_killed = True
             finally:
                 for future in futures:
                     future.cancel()
             if not (chunks := lost):
-                return
+                break
             self._sent.clear()
-        raise RuntimeError(
-            f"The executor lost or cancelled the same tasks {_MAX_SENDS} times. Check that its "
-            "workers have enough memory."
-        )
+        if chunks or has_killed:
+            raise BrokenExecutor
 
     def _send(self, token: str, value: Any) -> tuple[str, Any]:
         """A token, and what a worker reads the value from the first time that it meets it."""
@@ -102,7 +115,10 @@ class Remote:
                     "files, locks and clients out of what the model refers to."
                 ) from error
             if _is_dask(self.executor):
+                # Data need a worker to go to, and an adaptive cluster starts one only for a task.
+                (first := self.executor.submit(int, pure=False)).exception()
                 self._sent[token] = self.executor.scatter(content, broadcast=True, hash=False)
+                first.release()
             else:  # which cannot address a worker, so all read one file
                 self._sent[token] = self.folder / token
                 self._sent[token].write_bytes(content)
@@ -110,7 +126,7 @@ class Remote:
 
 
 def _run(x64: bool, token: str, recipe: Any, stage: str, prepare: Any, chunk: list[int]) -> Any:
-    with jax.enable_x64(x64):
+    with settings(x64):
         # The caller has already given any warning that binding the model gives.
         with model_lock, collected_warnings():
             subject = _keep("subject", token, lambda: _load(recipe)())

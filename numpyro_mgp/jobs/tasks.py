@@ -1,28 +1,36 @@
 """Split work into chunks, run those that no checkpoint holds, and put the results in order."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from numpyro_mgp.compute.batching import concatenate
-from numpyro_mgp.compute.runtime import current_device, on_accelerator, parallel_map, progress
+from numpyro_mgp.compute.jax_internals import chosen_device
+from numpyro_mgp.compute.runtime import (
+    Device,
+    current_device,
+    on_accelerator,
+    parallel_map,
+    progress,
+)
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import DataError, check_count, collected_warnings, warn
 from numpyro_mgp.jobs.checkpoint import Checkpoint
-from numpyro_mgp.jobs.remote import Remote, check_executor
+from numpyro_mgp.jobs.remote import AnyExecutor, Remote, check_executor
 
+# What a stage works on, such as a sampler and its job. A worker makes its own from a recipe.
+Subject: TypeAlias = Any
 # From a list of items to dicts of arrays by item.
 Batch = Callable[[list[int]], Tree]
 # Makes a batch function, once in each place, from a subject and a context.
-Stage = Callable[[Any, Tree], Batch]
+Stage = Callable[[Subject, Tree], Batch]
 
 _NUM_CHUNKS = 50  # enough to balance workers, and few enough that each is worth a file
 
@@ -31,10 +39,10 @@ _NUM_CHUNKS = 50  # enough to balance workers, and few enough that each is worth
 class Placement:
     """The options that say where work runs and is saved. None of them changes a result."""
 
-    executor: Any = None
+    executor: AnyExecutor | None = None
     checkpoint: str | os.PathLike[str] | None = None
     chunk_size: int | None = None
-    devices: Sequence[Any] | None = None
+    devices: Sequence[Device] | None = None
 
     def __post_init__(self) -> None:
         if self.executor is not None:
@@ -54,7 +62,7 @@ class Placement:
 
     @contextmanager
     def open(
-        self, recipe: Callable[[], Any], identity: Mapping[str, str], progress_bar: bool | None
+        self, recipe: Callable[[], Subject], identity: Mapping[str, str], progress_bar: bool | None
     ) -> Iterator["Tasks"]:
         """``recipe`` makes the stages' subject again, on another worker or device."""
         store = None if self.checkpoint is None else Checkpoint.open(self.checkpoint, identity)
@@ -63,7 +71,7 @@ class Placement:
             if self.executor is not None:
                 remote = stack.enter_context(Remote.open(self.executor, recipe))
             # CPU devices share the cores that threads already fill, and each compiles anew.
-            elif self.devices or (on_accelerator() and jax.default_device.value is None):
+            elif self.devices or (on_accelerator() and chosen_device() is None):
                 for device in self.devices or jax.local_devices():
                     is_here = device == current_device()
                     with jax.default_device(device):
@@ -77,9 +85,9 @@ class Tasks:
     chunk_size: int | None = None
     checkpoint: Checkpoint | None = None
     remote: Remote | None = None
-    replicas: Sequence[tuple[Any, Any]] = ()  # devices, each with a subject that holds its data
+    replicas: Sequence[tuple[Device, Subject]] = ()  # each subject holds its device's data
 
-    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+    def once(self, name: str, compute: Callable[[], Tree]) -> Tree:
         """Dicts of arrays that are computed here, and saved with the warnings that they gave."""
         if self.checkpoint is None:
             return compute()
@@ -96,12 +104,12 @@ class Tasks:
         self,
         label: str,
         stage: Stage,
-        subject: Any,
-        context: Any,
+        subject: Subject,
+        context: Tree,
         items: Sequence[int],
         batch_size: int = 1,
         threads: bool = True,
-    ) -> Any:
+    ) -> Tree:
         """Dicts of arrays by item, for ascending ``items``.
 
         An item's result may depend on its index, the subject and the context alone. The
@@ -118,7 +126,7 @@ class Tasks:
         size = self.chunk_size or batch_size * -(-len(items) // (batch_size * _NUM_CHUNKS))
         label += f", {size} at a time" if 1 < size < len(items) else ""
 
-        def keep(part: dict[str, Any]) -> None:
+        def keep(part: dict[str, Tree]) -> None:
             if store:
                 store.write(name, f"{part['items'][0]}-{part['items'][-1]}", part)
             parts.append(part)
@@ -135,8 +143,11 @@ class Tasks:
                 for part in progress(results, label, len(chunks), self.progress_bar):
                     keep(part)
             except BrokenExecutor:
-                message = "A worker died and broke the executor, so the rest runs in this process."
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warn(
+                    "A worker died and the executor could not finish, so the rest runs in this "
+                    "process. Check that its workers have enough memory.",
+                    RuntimeWarning,
+                )
         if chunks := missing():
             run = partial(self._run_here(prepare, subject, keep), chunks)
             parallel_map(run, range(len(chunks)), label, self.progress_bar, threads)
@@ -145,11 +156,11 @@ class Tasks:
         return jax.tree.map(lambda x: x[order], concatenate([p["results"] for p in parts]))
 
     def _run_here(
-        self, prepare: Callable[[Any], Batch], subject: Any, keep: Callable[[Tree], None]
+        self, prepare: Callable[[Subject], Batch], subject: Subject, keep: Callable[[Tree], None]
     ) -> Callable[[list[list[int]], int], None]:
         """Runs and keeps one of some chunks, on the devices in turn."""
         places = []
-        for device, replica in self.replicas or [(jax.default_device.value, None)]:
+        for device, replica in self.replicas or [(chosen_device(), None)]:
             with jax.default_device(device):
                 places.append((device, prepare(replica or subject)))
 
@@ -161,10 +172,10 @@ class Tasks:
         return run
 
 
-def _prepare(stage: Stage, context: Any, size: int, subject: Any) -> Callable[[list[int]], Any]:
+def _prepare(stage: Stage, context: Tree, size: int, subject: Subject) -> Batch:
     run_batch = stage(subject, context)
 
-    def run_chunk(items: list[int]) -> dict[str, Any]:
+    def run_chunk(items: list[int]) -> dict[str, Tree]:
         batches = [run_batch(items[i : i + size]) for i in range(0, len(items), size)]
         return {"items": np.array(items), "results": concatenate(batches)}
 

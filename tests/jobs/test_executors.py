@@ -25,6 +25,7 @@ from numpyro_mgp.jobs import Tasks
 
 X, Y = regression_data(200)
 MEAN = mgp.MGP(GaussianMean())
+LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
 
 
 def from_notebook(source, **names):
@@ -71,8 +72,7 @@ def watched(folder):
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-    with LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster:  # noqa: SIM117
+    with LocalCluster(n_workers=2, threads_per_worker=2, **LOCAL) as cluster:  # noqa: SIM117
         with Client(cluster) as client:
             yield client
 
@@ -157,6 +157,29 @@ def test_a_dask_run_survives_the_death_of_every_worker(client, tmp_path):
     fit = mgp.bag(watched(tmp_path), 32, executor=client).run(KEY, Y)
     assert not list(tmp_path.glob("fuse*")) and set(client.run(os.getpid).values()) != before
     assert_same_fit(fit, mgp.bag(MEAN, 32).run(KEY, Y))
+
+
+@pytest.mark.slow
+def test_an_adaptive_cluster_that_has_no_workers_yet():
+    with (
+        LocalCluster(n_workers=0, threads_per_worker=1, **LOCAL) as cluster,
+        Client(cluster) as client,
+    ):
+        cluster.adapt(minimum=0, maximum=1)
+        fit = mgp.bag(MEAN, 8, executor=client).run(KEY, Y)
+    assert_same_fit(fit, mgp.bag(MEAN, 8).run(KEY, Y))
+
+
+@pytest.mark.slow
+def test_a_chunk_that_dask_gives_up_on_runs_in_the_caller(tmp_path):
+    (tmp_path / "fuse").touch()
+    options = {"n_workers": 2, "threads_per_worker": 1, "scheduler_kwargs": {"allowed_failures": 0}}
+    with LocalCluster(**options, **LOCAL) as cluster, Client(cluster) as client:
+        client.wait_for_workers(2)
+        with pytest.warns(RuntimeWarning, match="worker died") as caught:
+            fit = mgp.bag(watched(tmp_path), 8, executor=client).run(KEY, Y)
+    assert caught.pop(RuntimeWarning).filename == __file__
+    assert_same_fit(fit, mgp.bag(MEAN, 8).run(KEY, Y))
 
 
 def test_a_process_pool_gives_the_same_draws_even_if_it_breaks(tmp_path):
