@@ -1,4 +1,27 @@
-"""Martingale posteriors and bagged posteriors for unmodified NumPyro models."""
+"""Martingale posteriors and bagged posteriors for unmodified NumPyro models.
+
+Intervals that hold when the model is wrong. A method is built from a model, and its ``run`` takes
+a key and then the model's own arguments, and returns ArviZ's InferenceData.
+
+- Fit: `compare` gives all of `Bayes`, `MGP` and their versions from `bag`. `describe` shows what
+  would be resampled. `Sandwich`, `Gibbs` and `GPC` are other repairs.
+- Read: `summary`, `plot_intervals` and `plot_regions`.
+- Check: `calibration` says whether bagging was needed, and `tighten` removes its margin.
+  `oob_score` ranks models, and `coverage` runs a simulation study.
+- Predict: `predict`, `NewGroups`, `SplitConformal` and `FullConformal`.
+- `engines` holds the MGP's predictive rules, and `functionals` what can be read off a population.
+
+Example:
+    >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+    >>> import numpyro_mgp as mgp
+    >>> def model(y):  # the data's SD is 3, not 1
+    ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 10)), 1), obs=y)
+    >>> fits = mgp.compare(model, num_bags=40).run(jax.random.key(0), np.tile([-3.0, 3.0], 50))
+    >>> list(fits)
+    ['Bayes', 'BayesBag', 'MGP', 'bMGP']
+    >>> print(mgp.summary(fits).loc[("BayesBag", "mu"), "width_ratio"] > 1.5)
+    True
+"""
 
 from numpyro_mgp import engines, functionals
 from numpyro_mgp.diagnostics.calibration import calibration, joint_calibration

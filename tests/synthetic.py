@@ -1,11 +1,42 @@
 """Models and bagged fits whose two variances are known."""
 
+from functools import cache
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from helpers import KEY, regression, regression_data
 
-from numpyro_mgp.fits.inference_data import to_inference_data
+import numpyro_mgp as mgp
+from numpyro_mgp.fits.comparison import Fits
+from numpyro_mgp.fits.inference_data import from_groups, group_of, to_inference_data
 from numpyro_mgp.jobs.draws import Draws
+
+NAMES = ["intercept", "$ per $1k"]
+
+
+def with_deterministic(X, y=None):
+    with numpyro.handlers.trace() as trace:
+        regression(X, y)
+    with numpyro.handlers.scope(prefix="derived"):
+        numpyro.deterministic("variance", trace["sigma"]["value"] ** 2)
+
+
+@cache
+def compared():
+    """One comparison for the tests that only read it."""
+    X, y = regression_data()
+    method = mgp.compare(with_deterministic, log_likelihood=True, coords={"coefficient": NAMES})
+    return method.run(KEY, X, y=y)
+
+
+def fallen_back(reason="Parametric cannot fit site 'u'."):
+    """The same, as `compare` leaves it when its first engine refuses."""
+    fits = Fits(compared())
+    for copy, original in ("MGP", "Bayes"), ("bMGP", "BayesBag"):
+        attrs = {"method": copy, "engine": "PosteriorPredictive", "engine_reason": reason}
+        fits[copy] = from_groups({"posterior": group_of(fits[original]).assign_attrs(attrs)})
+    return fits
 
 
 def location(y):

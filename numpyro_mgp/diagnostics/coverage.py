@@ -6,32 +6,45 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from numpyro_mgp.compute.seeds import Seed, as_key, key_data
+from numpyro_mgp.data.call import Args, Argument, Kwargs
 from numpyro_mgp.errors import DataError, check_count, collected_warnings, warn
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.attributes import Attributes
+from numpyro_mgp.fits.inference_data import Fit, group_of
 from numpyro_mgp.fits.scalars import check_prob, entries
 from numpyro_mgp.jobs import Placement
+from numpyro_mgp.jobs.draws import saved_name
 from numpyro_mgp.jobs.identity import digest
-from numpyro_mgp.jobs.remote import model_lock
+from numpyro_mgp.jobs.remote import AnyExecutor, model_lock
 
 _MEASURES = ["coverage", "length", "bias"]
 
+# A model's arguments, and the true values of posterior variables by name.
+Simulated: TypeAlias = tuple[Args, Kwargs, Mapping[str, ArrayLike]]
+
+
+class Runnable(Protocol):
+    def run(
+        self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument
+    ) -> Fit | dict[str, Fit]: ...
+
 
 def coverage(
-    rng_key: Any,
-    methods: Mapping[str, Any],
-    simulate: Callable[[jax.Array], tuple[Any, Any, Mapping[str, Any]]],
+    rng_key: jax.Array,
+    methods: Mapping[str, Runnable],
+    simulate: Callable[[jax.Array], Simulated],
     num_replications: int = 200,
     *,
     prob: float = 0.95,
     by_replication: bool = False,
-    executor: Any = None,
+    executor: AnyExecutor | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     chunk_size: int | None = None,
     progress_bar: bool | None = None,
@@ -39,17 +52,30 @@ def coverage(
     """Fit every method to the same simulated data sets, and score its intervals.
 
     Args:
+        rng_key: seeds the data sets and the fits.
         methods: by name. Each is anything with a ``run``, such as `compare`'s result.
         simulate: takes a key and returns ``(args, kwargs, truth)``: what ``run`` takes,
             and the true values of posterior variables, by name.
+        num_replications: the data sets. A coverage of 0.95 has a standard error of 0.015 at 200.
         prob: the probability of the equal-tailed intervals.
         by_replication: return each replication's scores, with its interval's ``lower``
             and ``upper`` ends, and not their means.
         executor, checkpoint, chunk_size: as for `bag`, with replications for bags.
+        progress_bar: by default, a bar appears once the study has proved slow.
 
     Returns:
         By (method, parameter): ``coverage``, ``length`` and ``bias``, each with a standard
-        error ``_se``, and the median ``seconds`` of a fit.
+        error ``_se``, and the median ``seconds`` of a fit. If `compare` fell back to another
+        engine, a last column, ``note``, marks the copied fits and says how often it did.
+
+    Example:
+        >>> import jax, numpyro_mgp as mgp
+        >>> def simulate(key):
+        ...     return (jax.random.normal(key, (30,)),), {}, {"mean": 0.0}
+        >>> methods = {"MGP": mgp.MGP(mgp.engines.GaussianMean())}
+        >>> table = mgp.coverage(jax.random.key(0), methods, simulate, num_replications=5)
+        >>> list(table.index), list(table.columns[:4])
+        ([('MGP', 'mean')], ['coverage', 'coverage_se', 'length', 'length_se'])
     """
     check_count("num_replications", num_replications, minimum=2)
     check_prob(prob)
@@ -65,24 +91,32 @@ def coverage(
     for index, (fits, messages) in enumerate(map(json.loads, results)):
         for message in messages:
             warn(message)
-        for place, part, scores, seconds in fits:
-            records += [(study.label(place, part), *x, index, seconds) for x in scores]
-    names = ["method", "parameter", *_MEASURES, "lower", "upper", "replication", "seconds"]
+        for place, part, scores, note, seconds in fits:
+            records += [(study.label(place, part), *x, index, seconds, note) for x in scores]
+    names = ["method", "parameter", *_MEASURES, "lower", "upper", "replication", "seconds", "note"]
     table = pd.DataFrame(records, columns=names).set_index([*names[:2], "replication"])
     if not by_replication:
         groups = table.groupby(names[:2], sort=False)
-        summaries = {"": groups.mean(), "_se": groups.sem()}
+        summaries = {"": groups[_MEASURES].mean(), "_se": groups[_MEASURES].sem()}
         columns = {m + suffix: x[m] for m in _MEASURES for suffix, x in summaries.items()}
-        table = pd.DataFrame({**columns, "seconds": groups["seconds"].median()})
+        others = {"seconds": groups["seconds"].median(), "note": groups["note"].agg(_tally)}
+        table = pd.DataFrame(columns | others)
+    if table["note"].eq("").all():
+        del table["note"]
     table.attrs["prob"] = prob
     return table
+
+
+def _tally(notes: pd.Series) -> str:
+    counts = notes[notes != ""].value_counts()
+    return "; ".join(f"{note} in {count} of {len(notes)}" for note, count in counts.items())
 
 
 @dataclass(frozen=True)
 class _Study:
     seed: Seed
-    methods: list[tuple[str, Any]]
-    simulate: Callable[..., Any]
+    methods: list[tuple[str, Runnable]]
+    simulate: Callable[[jax.Array], Simulated]
     prob: float
     is_shared: bool = False  # whether other threads may be running replications too
 
@@ -100,7 +134,7 @@ class _Study:
         }
 
     def replicate(self, index: int) -> tuple[list[Any], list[str]]:
-        """Each fit's place, part, scores and seconds, and the warnings that they gave."""
+        """Each fit's place, part, scores, note and seconds, and the warnings that they gave."""
         data_key, run_key = map(as_key, key_data(self.seed[index].generator(), 2))
         args, kwargs, truth = _checked(self.simulate(data_key))
         results = []
@@ -115,7 +149,7 @@ class _Study:
                 seconds = perf_counter() - start
                 for part, fit in fits.items() if isinstance(fits, dict) else [(None, fits)]:
                     scores = _scores(self.label(place, part), fit, truth, self.prob)
-                    results.append((place, part, scores, seconds))
+                    results.append((place, part, scores, Attributes.of(fit).fallback, seconds))
         return results, messages
 
 
@@ -127,7 +161,7 @@ def _replications(study: _Study, _: None) -> Callable[[list[int]], np.ndarray]:
     return run
 
 
-def _checked(result: Any) -> tuple[Any, Any, Mapping[str, Any]]:
+def _checked(result: Any) -> Simulated:
     kinds = (tuple, list), Mapping, Mapping
     complete = isinstance(result, tuple | list) and len(result) == 3
     if not (complete and all(map(isinstance, result, kinds)) and result[2]):  # type: ignore[arg-type]
@@ -138,9 +172,11 @@ def _checked(result: Any) -> tuple[Any, Any, Mapping[str, Any]]:
     return result
 
 
-def _scores(method: str, fit: Any, truth: Mapping[str, Any], prob: float) -> list[tuple[Any, ...]]:
+def _scores(
+    method: str, fit: Fit, truth: Mapping[str, ArrayLike], prob: float
+) -> list[tuple[Any, ...]]:
     """For each scalar that has a true value: its label, the measures and its interval."""
-    posterior = group_of(fit)
+    posterior, truth = group_of(fit), {saved_name(name): x for name, x in truth.items()}
     scores: list[tuple[Any, ...]] = []
     for name in (name for name in truth if name in posterior.data_vars):
         draws, shape = entries(posterior[name]), posterior[name].shape[2:]
@@ -150,7 +186,7 @@ def _scores(method: str, fit: Any, truth: Mapping[str, Any], prob: float) -> lis
                 f"The truth for '{name}' has shape {target.shape}. Return finite values of "
                 f"shape {shape}, as the posterior of '{method}' has."
             )
-        values = np.reshape(list(draws.values()), (len(draws), -1))
+        values = np.reshape(list(draws.values()), (len(draws), -1)).astype(float)
         low, high = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1)
         target = target.ravel()
         covered = 1.0 * ((low <= target) & (target <= high))

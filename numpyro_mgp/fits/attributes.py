@@ -71,6 +71,7 @@ class Attributes:
     """What a fit records of how it was made. One from another library has only the defaults."""
 
     stored: Attrs = field(repr=False)  # to be copied, not read
+    inference_library_version: str | None = None
     method: str | None = None
     engine: str | None = None
     engine_reason: str | None = None  # why `compare` fell back to this engine
@@ -131,6 +132,14 @@ class Attributes:
     def cautious_inflation(self) -> float:
         return small_sample.inflation(self.stored, cautious=True)
 
+    @property
+    def expected_ratio(self) -> float:
+        """That of a variable that has none of its own: the least that the whole fit could have."""
+        if self.stored.get("num_strata", 1) > 1:
+            return 0.0
+        prior = self.stored.get("prior_share", 0) + self.stored.get("prior_shift", 0) ** 2
+        return float(np.clip(1 - prior, 0, 1) * min(self.stored.get("learning_rate", 1), 1))
+
     def only(self, *names: str) -> Attrs:
         """Those of these attributes that the fit has, for a result that is made from it."""
         return {name: self.stored[name] for name in names if name in self.stored}
@@ -150,11 +159,13 @@ class Attributes:
 
 @dataclass(frozen=True)
 class VariableAttributes:
-    """What a fit records of one variable. A functional, or an engine's estimate, has nothing."""
+    """What a fit records of one variable. A functional or an engine's estimate has no role."""
 
     stored: Attrs = field(repr=False)  # with any bounds of the support
     role: str | None = None  # "latent", "deterministic" or "local"
     support: str | None = None
+    # By entry of a bagged variable, the sampling over the model variance of a right model.
+    expected_ratio: np.ndarray | float | None = None
 
     @classmethod
     def of(cls, variable: xr.DataArray) -> "VariableAttributes":

@@ -1,20 +1,28 @@
 """Read one fit or several as labelled scalar parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.attributes import Attributes
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.inference_data import Coords, Fit, group_of
+from numpyro_mgp.fits.labels import as_text
+from numpyro_mgp.jobs.draws import saved_name
 
-VarNames = str | Sequence[str] | None
+# Variables, or single labels such as "beta[age]".
+VarNames: TypeAlias = str | Sequence[str] | None
+# A dict of fits by name, a list of fits by different methods, or one fit.
+SomeFits: TypeAlias = Mapping[str, Fit] | Sequence[Fit] | Fit
+
+_BLOCK = 2**18  # values that are worked on at once, and so stay in the cache
 
 
-def by_method(fits: Any) -> dict[str, xr.Dataset]:
+def by_method(fits: SomeFits) -> dict[str, xr.Dataset]:
     """The posteriors of a dict of fits, a list of them or a single one."""
     if isinstance(fits, dict):
         return {name: group_of(fit) for name, fit in fits.items()}
@@ -25,28 +33,36 @@ def by_method(fits: Any) -> dict[str, xr.Dataset]:
     return named
 
 
-def scalar_draws(
-    fits: Any, var_names: VarNames, coords: Mapping[str, Any] | None
-) -> dict[str, dict[str, np.ndarray]]:
-    """Arrays of shape (chain, draw), by method and by ArviZ's label.
+def fallbacks(fits: SomeFits) -> dict[str, str]:
+    """For each fit that `compare` copied from another, the words that say so."""
+    notes = {name: Attributes.of(posterior).fallback for name, posterior in by_method(fits).items()}
+    return {name: note for name, note in notes.items() if note}
 
-    A name may be a variable, or one label such as ``beta[age]``.
-    """
-    return scalar_entries(by_method(fits), var_names, coords)
+
+def scalar_draws(
+    fits: SomeFits, var_names: VarNames, coords: Coords | None
+) -> dict[str, dict[str, np.ndarray]]:
+    """Double-precision arrays of shape (chain, draw), by method and by ArviZ's label."""
+    return {
+        method: {label: draws.astype(float) for label, draws in found.items()}
+        for method, found in scalar_entries(by_method(fits), var_names, coords).items()
+    }
 
 
 def scalar_entries(
-    posteriors: Mapping[str, xr.Dataset], var_names: VarNames, coords: Mapping[str, Any] | None
+    posteriors: Mapping[str, xr.Dataset], var_names: VarNames, coords: Coords | None
 ) -> dict[str, dict[str, np.ndarray]]:
-    names = [var_names] if isinstance(var_names, str) else var_names
+    """The same as views, in the fits' own precision."""
+    names = None if var_names is None else listed(var_names)
     result: dict[str, dict[str, np.ndarray]] = {}
     missing = set(names or ())
     for method, posterior in posteriors.items():
-        chosen = {
-            dim: np.atleast_1d(x) for dim, x in (coords or {}).items() if dim in posterior.dims
-        }
         try:
-            posterior = posterior.sel(chosen)
+            chosen = {dim: x for dim, x in (coords or {}).items() if dim in posterior.dims}
+            places = {dim: _selection(posterior.get_index(dim), x) for dim, x in chosen.items()}
+            posterior = posterior.assign_coords({dim: posterior[dim] for dim in chosen}).isel(
+                places
+            )
         except KeyError as error:
             raise DataError(f"`coords` has a label that fit '{method}' lacks: {error}") from error
         found: dict[str, np.ndarray] = {}
@@ -65,14 +81,49 @@ def scalar_entries(
     return result
 
 
+def listed(var_names: str | Sequence[str]) -> list[str]:
+    """A site may be asked for by its name in the model, where the fit has another."""
+    parts = (x.partition("[") for x in ([var_names] if isinstance(var_names, str) else var_names))
+    return [saved_name(variable) + bracket + label for variable, bracket, label in parts]
+
+
 def entries(variable: xr.DataArray) -> dict[str, np.ndarray]:
     variable = variable.transpose(..., "chain", "draw")
-    labels = product(*(map(str, variable[dim].values) for dim in variable.dims[:-2]))
-    values = variable.values.reshape(-1, *variable.shape[-2:]).astype(float)
+    labels = product(*(_distinct(variable[dim].values) for dim in variable.dims[:-2]))
+    values = variable.values.reshape(-1, *variable.shape[-2:])
+    values = values if values.dtype in (np.float32, np.float64) else values.astype(float)
     return {
         f"{variable.name}[{', '.join(label)}]" if label else str(variable.name): draws
         for label, draws in zip(labels, values, strict=True)
     }
+
+
+def in_blocks(found: Mapping[str, np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """A few scalars' draws at a time, so that work on a large site takes little memory."""
+    draws = list(found.values())
+    step = max(_BLOCK // draws[0].size, 1)
+    return (draws[start : start + step] for start in range(0, len(draws), step))
+
+
+def _distinct(labels: np.ndarray) -> list[str]:
+    """A label that repeats gets its position too, so that no entry hides another."""
+    texts = list(map(as_text, labels))
+    repeats = pd.Index(texts).duplicated(keep=False)
+    return [f"{text} #{place}" if repeats[place] else text for place, text in enumerate(texts)]
+
+
+def _selection(index: pd.Index, wanted: Any) -> np.ndarray:
+    """The positions of some labels, given as the fit holds them or as they were passed to it."""
+    is_one = not pd.api.types.is_list_like(wanted) or (
+        isinstance(wanted, tuple) and as_text(wanted) in index
+    )
+    labels = (
+        [wanted] if is_one else list(np.asarray(wanted) if hasattr(wanted, "dtype") else wanted)
+    )
+    if index.inferred_type == "string":
+        labels = list(map(as_text, labels))
+    every = np.arange(len(index))
+    return np.hstack([every[:0], *(every[index.get_loc(label)] for label in labels)])
 
 
 def check_prob(prob: float) -> None:

@@ -13,7 +13,7 @@ import xarray as xr
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.attributes import Attributes, Bagging, roles
 from numpyro_mgp.fits.inference_data import Coords, Fit, group_of, is_fit
-from numpyro_mgp.fits.scalars import VarNames, scalar_entries
+from numpyro_mgp.fits.scalars import VarNames, listed, scalar_entries
 
 BAGS_PER_PARAMETER = 10
 _MAX_MEMORY = 0.5  # the correlation between distant draws, beyond which Σ⋆ is a guess
@@ -149,7 +149,7 @@ def chosen_names(posterior: xr.Dataset, var_names: VarNames, skipped: str = "") 
     role_of = roles(posterior)
     if var_names is None:
         return [name for name, role in role_of.items() if role not in ("local", skipped)]
-    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    names = listed(var_names)
     if local := [name for name in names if role_of.get(name.partition("[")[0]) == "local"]:
         raise DataError(
             f"{local} belong to single groups or rows, which resampling never varies, so they "
@@ -164,4 +164,4 @@ def scalar_table(
     """The chosen parameters' labels, and their draws in columns."""
     names = chosen_names(posterior, var_names, skipped)
     (found,) = scalar_entries({"fit": posterior}, names, coords).values()
-    return list(found), np.column_stack([draws.ravel() for draws in found.values()])
+    return list(found), np.column_stack([draws.ravel() for draws in found.values()]).astype(float)

@@ -3,25 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 
 from numpyro_mgp.compute.batching import stack
+from numpyro_mgp.compute.precision import precision_attrs
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import key_data
 from numpyro_mgp.compute.tracing import batch_size, map_in_batches
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import fingerprint
+from numpyro_mgp.data.record import record
 from numpyro_mgp.fitting.bound_model import BoundModel
+from numpyro_mgp.fitting.expected_ratio import expected_ratios, held_fixed
 from numpyro_mgp.fitting.unit_scores import score_units, why_no_score
 from numpyro_mgp.functionals.population import check_functionals
 from numpyro_mgp.jobs import Job, by_draw
-from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.tasks import Batch
 from numpyro_mgp.model import supports
-from numpyro_mgp.resampling.small_sample import too_small
 from numpyro_mgp.resampling.urn import draw_shares
 from numpyro_mgp.structure.influence import prior_pull
 
@@ -31,8 +32,8 @@ def report(
     job: Job,
     positions: np.ndarray,
     stats: Mapping[str, np.ndarray],
-    attrs: Mapping[str, Any],
-    simulated: Mapping[str, Any] | None = None,
+    attrs: Attrs,
+    simulated: Mapping[str, Tree] | None = None,
 ) -> Draws:
     """``simulated`` has the "rows" that each path added and, if it has them, their "outcomes"."""
     model, positions = sampler.probe.model, positions.astype(float_dtype())
@@ -46,19 +47,23 @@ def report(
         )
         check_functionals(functionals)
         posterior |= functionals
+    # An event counts if any of its terms does.
+    unmasked = {k: _by_event(model.mask(k)[None], model.sites[k].event_ndim)[0] > 0 for k in terms}
     draws = Draws(
         posterior,
         stats,
-        {name: _by_event(x, model.sites[name].event_ndim) for name, x in terms.items()},
+        {k: _by_event(x, model.sites[k].event_ndim) for k, x in terms.items() if unmasked[k].any()},
         dict(model.outcomes),
         {name: site.plates for name, site in model.sites.items()},
-        {**attrs, "inputs": fingerprint.to_attr(model.given)},
+        {**attrs, **precision_attrs(), "inputs": fingerprint.to_attr(model.given)},
         variable_attrs=_variable_attrs(sampler, positions, values),
+        constant_data=record(model.given),
+        unmasked={name: kept for name, kept in unmasked.items() if not kept.all()},
     )
     return _with_bag_reports(sampler, job, positions, draws) if job.bags else draws
 
 
-def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Any) -> dict[str, Any]:
+def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Tree) -> dict[str, Attrs]:
     """Each site's role and, if it is latent, its support."""
     model, local = sampler.probe.model, []
     if sampler.request.design and (local := list(sampler.structure.local_sites)):
@@ -68,31 +73,48 @@ def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Any) -> 
         moved, _ = map_in_batches(sampler.outputs, len(own), lambda i: (mixed[i],))
         same = partial(np.array_equal, equal_nan=True)
         local += [name for name, x in moved.items() if not same(x, values[name][: len(own)])]
-    attrs = {}
+    attrs: dict[str, Attrs] = {}
     for name, draws in values.items():
         site = model.sites[name]
-        attrs[name] = {"role": "local" if name in local else site.kind}
-        if attrs[name]["role"] == "latent":
-            bounds = model.known["bounds"][name]
-            attrs[name] |= supports.to_attrs(site.support, bounds, draws.shape[1:])
+        attrs[name] = {"role": (role := "local" if name in local else site.kind)}
+        if role == "latent":
+            support = supports.to_attrs(site.support, model.known["bounds"][name], draws.shape[1:])
+            attrs[name] = {"role": role, **support}
     return attrs
 
 
 def _with_bag_reports(sampler: BoundModel, job: Job, positions: np.ndarray, draws: Draws) -> Draws:
-    """Add what `tighten` and `oob_score` need to know of the model."""
-    structure, sizes, bags = sampler.structure, sampler.sizes, job.bags_of(sampler.units)
-    freedom = len(positions) - bags.count
-    if 0 < sizes["num_parameters"] < freedom and not too_small(sizes):
-        by_bag = job.by_bag(positions[:, structure.parameter_owners < 0])
-        within = by_draw(by_bag - by_bag.mean(1, keepdims=True))
-        root = np.linalg.qr(within.astype(float) / np.sqrt(freedom), mode="r").T
-        draws = draws.with_attrs(**prior_pull(structure, positions.mean(0, float), root).attrs)
+    """Add what `tighten`, `calibration` and `oob_score` need to know of the model."""
+    structure, bags = sampler.structure, job.bags_of(sampler.units)
+    if 0 < np.sum(structure.parameter_owners < 0) < len(positions) - bags.count:
+        draws = _with_prior_reports(sampler, job, positions, draws)
     if not sampler.request.log_likelihood:
         return draws
     if reason := why_no_score(structure, bags):
         return draws.with_attrs(out_of_bag_reason=reason)
     table = score_units(job.seed["report", "out of bag"], structure, bags, positions)
-    return replace(draws, tables={"out_of_bag": table})
+    return replace(draws, tables={**draws.tables, "out_of_bag": table})
+
+
+def _with_prior_reports(
+    sampler: BoundModel, job: Job, positions: np.ndarray, draws: Draws
+) -> Draws:
+    structure, bags = sampler.structure, job.bags_of(sampler.units)
+    by_bag = job.by_bag(positions[:, structure.parameter_owners < 0]).astype(float)
+    within = by_draw(by_bag - by_bag.mean(1, keepdims=True))
+    white, upper = np.linalg.qr(within / np.sqrt(len(positions) - bags.count))
+    centre, root = positions.mean(0, float), upper.T
+    prior = prior_pull(structure, centre, root)
+    attrs = {name: dict(draws.variable_attrs.get(name, {})) for name in draws.posterior}
+    varied = {
+        k: job.by_bag(x) for k, x in draws.posterior.items() if attrs[k].get("role") != "local"
+    }
+    fixed = held_fixed(structure, bags, centre, root, prior.curvature)
+    for name, ratios in expected_ratios(varied, white, fixed).items():
+        ratios = (ratios * min(sampler.request.learning_rate, 1)).astype(np.float32)
+        if ratios.size:  # netCDF reads a vector of one back as a number
+            attrs[name]["expected_ratio"] = ratios if ratios.size > 1 else ratios[0]
+    return replace(draws, variable_attrs=attrs).with_attrs(**prior.attrs)
 
 
 def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:
@@ -100,7 +122,7 @@ def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:
     bags, dtype = job.bags_of(sampler.units), float_dtype()
     program, units, simulated = sampler.functional, sampler.units, context["simulated"]
 
-    def inputs(draw: int, counts: np.ndarray) -> Any:
+    def inputs(draw: int, counts: np.ndarray) -> Tree:
         rng, observed = job.seed["report", draw].generator(), units.to_rows(counts)
         place, finite = draw - context["first"] * job.num_draws, None
         own = jax.tree.map(lambda x: x[place], simulated)
@@ -114,11 +136,11 @@ def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:
             mass = draw_shares(rng, observed, rows[None])[0]
         return context["positions"][place], key_data(rng), (mass / mass.sum()).astype(dtype), finite
 
-    def run(members: list[int]) -> Any:
+    def run(members: list[int]) -> Tree:
         counts = {bag: bags[bag] for bag in members}
         draws = np.add.outer(np.multiply(members, job.num_draws), range(job.num_draws)).ravel()
 
-        def batch(places: np.ndarray) -> Any:
+        def batch(places: np.ndarray) -> Tree:
             return stack([inputs(draw, counts[draw // job.num_draws]) for draw in draws[places]])
 
         show = job.bags is None and job.tasks.progress_bar

@@ -1,10 +1,12 @@
 """Each unit's predictive density under the bags that left it out."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xarray as xr
 
 from numpyro_mgp.compute.batching import chunk_size
 from numpyro_mgp.compute.seeds import KEY, Seed, as_key, key_data
@@ -12,6 +14,9 @@ from numpyro_mgp.compute.tracing import map_in_batches
 from numpyro_mgp.model.sites import constrain, read_site, trace_model
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.structure.owners import Structure
+
+# For each variable of the `out_of_bag` group, its dimension and values.
+Scores: TypeAlias = dict[str, tuple[str, np.ndarray]]
 
 _LOCAL_DRAWS = 64  # of a new group's latents, for each posterior draw
 
@@ -28,14 +33,12 @@ def why_no_score(structure: Structure, bags: Bags) -> str | None:
     return None
 
 
-def score_units(
-    seed: Seed, structure: Structure, bags: Bags, positions: np.ndarray
-) -> dict[str, Any]:
+def score_units(seed: Seed, structure: Structure, bags: Bags, positions: np.ndarray) -> Scores:
     """By unit: the log of its mean density, and the effective number of draws in that mean."""
     model, rows, units = structure.probe.model, structure.rows, structure.units
     repeats = _LOCAL_DRAWS if structure.local_sites else 1
 
-    def by_unit(position: jax.Array, key: Any) -> jax.Array:
+    def by_unit(position: jax.Array, key: jax.Array) -> jax.Array:
         values = {
             k: x for k, x in model.unravel(position).items() if k not in structure.local_sites
         }
@@ -44,7 +47,7 @@ def score_units(
         owners = [structure.term_owners[structure.probe.slices[name]] for name in rows.sites]
         return jax.ops.segment_sum(terms, np.concatenate(owners), units.count)
 
-    def log_densities(position: jax.Array, key: Any) -> jax.Array:
+    def log_densities(position: jax.Array, key: jax.Array) -> jax.Array:
         each = jax.vmap(by_unit, (None, 0))(position, jax.random.split(as_key(key), repeats))
         return jax.nn.logsumexp(each, 0) - np.log(repeats)
 
@@ -70,7 +73,7 @@ def score_units(
     return _table(sums, counts) | owners
 
 
-def pool_scores(earlier: Any, table: Any) -> dict[str, Any]:
+def pool_scores(earlier: xr.Dataset, table: Mapping[str, tuple[str, np.ndarray]]) -> Scores:
     """The table for the bags of a fit's group and of a new table together."""
     sums, total = np.array(-np.inf), np.zeros(())
     for part in earlier, {name: values for name, (_, values) in table.items()}:
@@ -82,7 +85,7 @@ def pool_scores(earlier: Any, table: Any) -> dict[str, Any]:
     return {**table, **_table(sums, total)}
 
 
-def _table(sums: np.ndarray, counts: Any) -> dict[str, Any]:
+def _table(sums: np.ndarray, counts: np.ndarray) -> Scores:
     """``sums`` are the logs of the summed densities, and of their summed squares."""
     with np.errstate(all="ignore"):
         elpd, ess = sums[0] - np.log(counts), np.exp(2 * sums[0] - sums[1])

@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from numpyro_mgp.data.record import Variable
+
 # The values that netCDF stores beside an array: numbers, text and short vectors.
 Attrs = Mapping[str, Any]
+SAMPLE_DIMS = ("chain", "draw")
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,11 @@ class Draws:
     paths: Mapping[str, np.ndarray] = field(default_factory=dict)  # by (draw, step)
     coords: Mapping[str, Any] = field(default_factory=dict)
     variable_attrs: Mapping[str, Attrs] = field(default_factory=dict)
+    # For a site of `log_likelihood` with masked terms, which of them count.
+    unmasked: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Further groups, which hold no draws: for each variable, its dimension and values.
     tables: Mapping[str, Mapping[str, tuple[Any, np.ndarray]]] = field(default_factory=dict)
+    constant_data: Mapping[str, Variable] = field(default_factory=dict)  # the model's arguments
 
     @classmethod
     def outline(
@@ -40,7 +46,7 @@ class Draws:
         return cls(posterior, observed_data=observed_data, plates=plates, coords=coords or {})
 
     def without_role(self, role: str) -> "Draws":
-        hidden = {name for name, attrs in self.variable_attrs.items() if attrs["role"] == role}
+        hidden = {name for name, attrs in self.variable_attrs.items() if attrs.get("role") == role}
         return replace(self, posterior={k: x for k, x in self.posterior.items() if k not in hidden})
 
     def with_attrs(self, **attrs: Any) -> "Draws":
@@ -48,5 +54,9 @@ class Draws:
 
 
 def saved_name(name: str) -> str:
-    """``handlers.scope`` joins names with a slash, which netCDF reads as a group."""
-    return name.replace("/", ".")
+    """A site's name in a fit.
+
+    ``handlers.scope`` joins names with a slash, which netCDF reads as a group, and ArviZ keeps
+    "chain" and "draw" for itself.
+    """
+    return f"{name}_" if name in SAMPLE_DIMS else name.replace("/", ".")

@@ -1,6 +1,7 @@
 """Join the bags of a finished fit to further ones."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +9,13 @@ import numpy as np
 
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.attributes import Attributes, Bagging
+from numpyro_mgp.fits.attributes import Attributes, Bagging, VariableAttributes
 from numpyro_mgp.fits.inference_data import Fit, group_of
 from numpyro_mgp.fits.spread import bagged_posterior, bagging_of
 from numpyro_mgp.fitting.unit_scores import pool_scores
 from numpyro_mgp.jobs import by_draw
 from numpyro_mgp.jobs.draws import Draws, saved_name
+from numpyro_mgp.jobs.identity import check_same
 
 _REMEDY = "Pass a fit as `bag(...).run` returned it, or run all the bags again."
 
@@ -48,6 +50,15 @@ class Earlier:
         """The same key keeps the bags distinct, and a mixture's labels in one order."""
         return Seed(tuple(json.loads(self.identity["key"])))
 
+    def check(self, identity: Mapping[str, str]) -> None:
+        """Refuse to add the bags of a run with these digests, unless they are the fit's."""
+        release = Attributes.of(self.fit).inference_library_version
+        remedy = (
+            "Pass the method and the arguments that made it. If you did, extend it under "
+            f"numpyro_mgp {release}, which made it, or run all the bags again."
+        )
+        check_same(self.identity, identity, "The fit", remedy)
+
     def join(self, new: Draws) -> Draws:
         def joined(group: str) -> dict[str, np.ndarray]:
             arrays = {}
@@ -58,9 +69,21 @@ class Earlier:
                 arrays[name] = np.concatenate([old.astype(values.dtype), values])
             return arrays
 
-        tables = {k: pool_scores(group_of(self.fit, k), table) for k, table in new.tables.items()}
+        tables = dict(new.tables)
+        if scores := tables.get("out_of_bag"):
+            if "out_of_bag" not in self.fit:
+                raise DataError(f"The fit has lost its group `out_of_bag`. {_REMEDY}")
+            tables["out_of_bag"] = pool_scores(group_of(self.fit, "out_of_bag"), scores)
         groups: Any = {group: joined(group) for group in ("posterior", "sample_stats", "paths")}
         attrs = Attributes.of(self.fit).joined(Attributes.of(new))
+        if len(new.sample_stats["bag"]) < self.num_bags * self.bags.draws_per_bag:
+            # What was estimated for each variable is more precise from the larger run.
+            earlier = {
+                k: VariableAttributes.of(group_of(self.fit)[saved_name(k)]) for k in new.posterior
+            }
+            groups["variable_attrs"] = {
+                k: {**new.variable_attrs.get(k, {}), **x.stored} for k, x in earlier.items()
+            }
         return replace(new, **groups, tables=tables).with_attrs(**attrs)
 
     def _draws(self, group: str, name: str) -> np.ndarray:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import overload
 
 import jax
 import numpy as np
 import xarray as xr
 
+from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.fits.attributes import Attributes, VariableAttributes, roles
-from numpyro_mgp.fits.inference_data import from_groups, group_of
+from numpyro_mgp.fits.inference_data import Fit, from_groups, group_of
 from numpyro_mgp.fits.scalars import VarNames
 from numpyro_mgp.fits.spread import Spread, bagged_posterior, bagging_of, chosen_names
 from numpyro_mgp.methods.bag import Bagged
@@ -24,11 +25,19 @@ class Tightened:
     method: Bagged
     var_names: VarNames
 
-    def run(self, rng_key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument) -> Fit:
+        """Run the bagged method, and return its fit tightened.
+
+        All after the key goes to the model. `tighten` has an example.
+        """
         return tighten(self.method.run(rng_key, *args, **kwargs), self.var_names)
 
 
-def tighten(bagged: Any, var_names: VarNames = None) -> Any:
+@overload
+def tighten(bagged: Bagged, var_names: VarNames = None) -> Tightened: ...
+@overload
+def tighten(bagged: Fit, var_names: VarNames = None) -> Fit: ...
+def tighten(bagged: Bagged | Fit, var_names: VarNames = None) -> Tightened | Fit:
     """Shrink a bagged fit's variance from Σ⋆ + Σ₀ to the larger of the two.
 
     That holds along each generalised eigenvector, on the unconstrained scale, so every
@@ -37,6 +46,21 @@ def tighten(bagged: Any, var_names: VarNames = None) -> Any:
     Args:
         bagged: a bagged fit; or a method from `bag`, to get a method that tightens its fits.
         var_names: the variables to keep; by default, all but deterministic and local sites.
+
+    Returns:
+        A fit with the tightened ``posterior``, each draw's ``bag`` and the data; or the method.
+
+    Raises:
+        DataError: if there are too few units or bags to do without the margin.
+        ModelError: if the prior is strong, or a site's support depends on other parameters.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> method = mgp.bag(mgp.MGP(mgp.engines.GaussianMean()))
+        >>> bagged = method.run(jax.random.key(0), np.linspace(-3, 3, 200))
+        >>> tightened = mgp.tighten(bagged)
+        >>> bool(tightened.posterior["mean"].std() < bagged.posterior["mean"].std())
+        True
     """
     if isinstance(bagged, Bagged):
         return Tightened(bagged, var_names)
@@ -58,8 +82,7 @@ def tighten(bagged: Any, var_names: VarNames = None) -> Any:
         "posterior": xr.Dataset(tightened, attrs=attrs.as_tightened()),
         "sample_stats": group_of(bagged, "sample_stats")[["bag"]],
     }
-    if "observed_data" in bagged:
-        groups["observed_data"] = group_of(bagged, "observed_data")
+    groups |= {k: group_of(bagged, k) for k in ("observed_data", "constant_data") if k in bagged}
     return from_groups(groups)
 
 

@@ -1,11 +1,11 @@
 """The picture of one new group's bands."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from numpyro_mgp.data import tables
 from numpyro_mgp.data.call import as_arrays
@@ -14,13 +14,37 @@ from numpyro_mgp.plots.panels import colour_of, panels
 
 
 def plot_bands(
-    table: pd.DataFrame, x: Any, y: Mapping[str, Any] | None = None, *, group: int = 0
+    table: pd.DataFrame,
+    x: ArrayLike | Mapping[str, ArrayLike],
+    y: Mapping[str, ArrayLike] | None = None,
+    *,
+    group: int = 0,
 ) -> Figure:
     """Draw one group's rows of what `bands` returns, a panel a variable.
 
     Args:
+        table: what `bands` returns.
         x: each row's place on the horizontal axis, or a dict of them by variable.
         y: values to mark, by variable; those that were given to `predict` are filled.
+        group: which of the table's groups to draw.
+
+    Returns:
+        The matplotlib figure.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(person, x, y=None):
+        ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+        ...     scale = numpyro.sample("scale", dist.HalfNormal(1))
+        ...     with numpyro.plate("people", person.max() + 1):
+        ...         level = numpyro.sample("level", dist.Normal(0, scale))
+        ...     numpyro.sample("y", dist.Normal(level[person] + slope * x, 1), obs=y)
+        >>> key, person, x = jax.random.key(0), np.arange(60) // 5, np.arange(60.0) % 5
+        >>> fit = mgp.Bayes(model, num_samples=200).run(key, person, x, y=x + 3 * np.sin(person))
+        >>> prediction = mgp.NewGroups(model, fit, "people").predict(key, person[:5], x[:5])
+        >>> mgp.plot_bands(mgp.bands(prediction), x[:5]).axes[0].get_title()
+        'y'
     """
     if "simultaneous_lower" not in table or group not in table["group"].values:
         raise DataError(f"Pass the table from `mgp.bands`, and one of its groups, not {group!r}.")

@@ -1,6 +1,5 @@
 """The picture of a calibration."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -11,25 +10,40 @@ from matplotlib.figure import Figure
 
 from numpyro_mgp.diagnostics.calibration import JointCalibration, calibration, joint_calibration
 from numpyro_mgp.fits.attributes import Attributes, RateSearch
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.inference_data import Coords, Fit, group_of
 from numpyro_mgp.fits.scalars import VarNames
 from numpyro_mgp.fits.spread import BAGS_PER_PARAMETER, bagged_posterior, bagging_of, chosen_names
 from numpyro_mgp.plots.panels import as_text, check_legible, colour_of
 
-_COLOURS = {"safe": colour_of(2), "too narrow": colour_of(1), "unclear": "grey"}
+_COLOURS = {
+    "safe": colour_of(2),
+    "too narrow": colour_of(1),
+    "check the unit": colour_of(3),
+    "unclear": "grey",
+}
 _NOMINAL: dict[str, Any] = {"color": "grey", "linestyle": "dashed", "linewidth": 1}
 
 
 def plot_calibration(
-    fit: Any,
-    var_names: VarNames = None,
-    *,
-    coords: Mapping[str, Any] | None = None,
-    prob: float = 0.95,
+    fit: Fit, var_names: VarNames = None, *, coords: Coords | None = None, prob: float = 0.95
 ) -> Figure:
     """Draw a bagged fit's `calibration`, or the search of `GPC`, beside `joint_calibration`.
 
-    Deterministic sites are drawn only if named, and the joint panel only with enough bags.
+    Args:
+        fit: one from `bag` or `GPC`. The joint panel needs ten bags for each parameter.
+        var_names: variables or labels; by default, all but the deterministic and local sites.
+        coords: the labels to keep along each dimension, as in ArviZ.
+        prob: the probability of the unbagged interval.
+
+    Returns:
+        The matplotlib figure.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> method = mgp.bag(mgp.MGP(mgp.engines.GaussianMean()))
+        >>> fit = method.run(jax.random.key(0), np.linspace(-3, 3, 50))
+        >>> mgp.plot_calibration(fit).axes[0].get_xlabel()
+        'Coverage of the unbagged 95% interval'
     """
     if search := Attributes.of(fit).search:
         figure, axes = _figure(2, 0)
@@ -62,7 +76,7 @@ def _draw_parameters(ax: Axes, table: pd.DataFrame, prob: float) -> None:
             ax.plot(rows["coverage"], rows.index, "o", color=colour, label=verdict)
     ax.set_yticks(range(len(table)), map(as_text, table.index))
     ax.set(ylim=(len(table) - 0.5, -0.5), xlabel=f"Coverage of the unbagged {prob:.0%} interval")
-    ax.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 def _draw_search(ax: Axes, rounds: xr.Dataset, search: RateSearch) -> None:

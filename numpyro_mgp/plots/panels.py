@@ -1,6 +1,6 @@
 """The layout, colours and labels that all plots share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -13,6 +13,7 @@ from numpyro_mgp.errors import DataError
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MAX_PANELS = 60
 _COLUMNS = 4
+NOTE_WIDTH = 2.5  # inches that the label of a copied fit takes
 
 
 def check_legible(count: int) -> None:
@@ -45,6 +46,11 @@ def colour_of(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
-def as_text(label: Any) -> str:
+def method_label(name: str, notes: Mapping[str, str]) -> str:
+    """A method's name, above what it is a copy of if `compare` fell back."""
+    return as_text(f"{name}\n({notes[name]})" if name in notes else name)
+
+
+def as_text(label: object) -> str:
     """Keep a label from being read as mathematics."""
     return str(label).replace("$", r"\$")

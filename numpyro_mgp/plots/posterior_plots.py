@@ -1,7 +1,7 @@
 """Pictures that set posteriors side by side."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,54 +11,97 @@ from matplotlib.lines import Line2D
 from scipy.stats import gaussian_kde
 
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.scalars import VarNames, check_prob, scalar_draws
-from numpyro_mgp.plots.panels import as_text, colour_of, panels
+from numpyro_mgp.fits.inference_data import Coords
+from numpyro_mgp.fits.scalars import SomeFits, VarNames, check_prob, fallbacks, scalar_draws
+from numpyro_mgp.plots.panels import NOTE_WIDTH, as_text, colour_of, method_label, panels
 
 # Scott's rule suits the peak, and leaves the outer contours ragged.
 _SMOOTHING = 1.6
 
 
 def plot_intervals(
-    fits: Any,
-    var_names: VarNames = None,
-    *,
-    coords: Mapping[str, Any] | None = None,
-    prob: float = 0.95,
+    fits: SomeFits, var_names: VarNames = None, *, coords: Coords | None = None, prob: float = 0.95
 ) -> Figure:
-    """Draw each method's mean and its 50% and ``prob`` intervals, a panel a parameter."""
+    """Draw each method's mean and its 50% and ``prob`` intervals, a panel a parameter.
+
+    Args:
+        fits: a dict of fits as `compare` returns, a list of fits, or one. A fit that `compare`
+            copied after a fallback is labelled as a copy, and dashed.
+        var_names: variables, or single labels such as ``"beta[age]"``; by default, all.
+        coords: the labels to keep along each dimension, as in ArviZ.
+        prob: the probability of the outer equal-tailed interval.
+
+    Returns:
+        The matplotlib figure, of at most 60 panels.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> key, y = jax.random.key(0), np.linspace(-3, 3, 50)
+        >>> method = mgp.MGP(mgp.engines.GaussianMean())
+        >>> figure = mgp.plot_intervals([method.run(key, y), mgp.bag(method).run(key, y)])
+        >>> figure.axes[0].get_title()
+        'mean'
+    """
     check_prob(prob)
-    draws = scalar_draws(fits, var_names, coords)
+    draws, notes = scalar_draws(fits, var_names, coords), fallbacks(fits)
     labels = list(dict.fromkeys(label for found in draws.values() for label in found))
-    figure, axes = panels(labels, 0.8 + 0.25 * len(draws), sharey=True)
+    figure, axes = panels(labels, 0.8 + (0.4 if notes else 0.25) * len(draws), sharey=True)
+    figure.set_figwidth(figure.get_figwidth() + NOTE_WIDTH * bool(notes))
     for ax, label in zip(axes, labels, strict=True):
-        for height, found in enumerate(draws.values()):
+        for height, (method, found) in enumerate(draws.items()):
             if label in found:
                 for level, width in ((prob, 1.5), (0.5, 4)):
                     ends = np.quantile(found[label], [(1 - level) / 2, (1 + level) / 2])
-                    ax.hlines(height, *ends, color=colour_of(height), linewidth=width)
+                    style = _style(method in notes and level == prob)
+                    ax.hlines(
+                        height,
+                        ends[0],
+                        ends[1],
+                        colors=colour_of(height),
+                        linestyles=style,
+                        linewidth=width,
+                    )
                 ax.plot(found[label].mean(), height, "o", color=colour_of(height), mfc="white")
-        ax.set_yticks(range(len(draws)), map(as_text, draws))
+        ax.set_yticks(range(len(draws)), [method_label(name, notes) for name in draws])
         ax.set_ylim(len(draws) - 0.4, -0.6)
     figure.supxlabel(f"Mean, 50% and {100 * prob:g}% intervals", fontsize="medium")
     return figure
 
 
 def plot_regions(
-    fits: Any,
+    fits: SomeFits,
     var_names: VarNames = None,
     *,
-    coords: Mapping[str, Any] | None = None,
+    coords: Coords | None = None,
     probs: Sequence[float] = (0.5, 0.95),
     ax: Axes | None = None,
 ) -> Axes:
     """Draw joint highest-density regions of two parameters, with their marginals.
 
-    ``var_names`` and ``coords`` must leave two, as ``["beta[arm 2]", "beta[arm 3]"]`` does.
+    Args:
+        fits: a dict of fits as `compare` returns, a list of fits, or one. A fit that `compare`
+            copied after a fallback is labelled as a copy, and dashed.
+        var_names: variables or labels, which with ``coords`` must leave two parameters, as
+            ``["beta[arm 2]", "beta[arm 3]"]`` does.
+        coords: the labels to keep along each dimension, as in ArviZ.
+        probs: the probabilities of the regions.
+        ax: where to draw; by default, in a new figure.
+
+    Returns:
+        The matplotlib axes.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> engine, upper = mgp.engines.GaussianMean(), mgp.functionals.quantile(0.9)
+        >>> method = mgp.MGP(engine, upper, num_samples=200)
+        >>> fit = method.run(jax.random.key(0), np.linspace(-3, 3, 50))
+        >>> mgp.plot_regions(fit).get_xlabel()
+        'mean'
     """
     levels = sorted(np.atleast_1d(probs), reverse=True)
     for level in levels:
         check_prob(level)
-    draws = scalar_draws(fits, var_names, coords)
+    draws, notes = scalar_draws(fits, var_names, coords), fallbacks(fits)
     labels = list(next(iter(draws.values())))
     if len(labels) != 2 or any(list(found) != labels for found in draws.values()):
         raise DataError(
@@ -66,7 +109,7 @@ def plot_regions(
             f"{labels[:6]}. Choose two with `var_names` or `coords`."
         )
     if ax is None:
-        ax = plt.subplots(figsize=(5.5, 5.5), layout="constrained")[1]
+        ax = plt.subplots(figsize=(5.5, 7 if notes else 5.5), layout="constrained")[1]
     top = ax.inset_axes((0, 1.02, 1, 0.16), sharex=ax)
     right = ax.inset_axes((1.02, 0, 0.16, 1), sharey=ax)
     handles = []
@@ -74,21 +117,25 @@ def plot_regions(
         points, colour = np.stack([x.ravel() for x in found.values()]), colour_of(index)
         x, y, density = density_grid(points, method)
         heights = [region_height(density, level) for level in levels]
-        ax.contour(
-            x, y, density, heights, colors=colour, linewidths=np.linspace(1.8, 1, len(levels))
-        )
+        style, widths = _style(method in notes), np.linspace(1.8, 1, len(levels))
+        ax.contour(x, y, density, heights, colors=colour, linewidths=widths, linestyles=style)
         ax.contourf(x, y, density, [heights[0], np.inf], colors=colour, alpha=0.08)
-        top.plot(x, gaussian_kde(points[0])(x), color=colour)
-        right.plot(gaussian_kde(points[1])(y), y, color=colour)
-        handles.append(Line2D([], [], color=colour))
+        top.plot(x, gaussian_kde(points[0])(x), color=colour, linestyle=style)
+        right.plot(gaussian_kde(points[1])(y), y, color=colour, linestyle=style)
+        handles.append(Line2D([], [], color=colour, linestyle=style))
     top.set_axis_off()
     right.set_axis_off()
     ax.set(xlabel=as_text(labels[0]), ylabel=as_text(labels[1]))
     title = " and ".join(f"{100 * level:g}%" for level in reversed(levels))
-    ax.legend(
-        handles, map(as_text, draws), title=f"{title} regions", frameon=False, loc="upper left"
-    )
+    names = [method_label(name, notes) for name in draws]
+    legend = ax.legend(handles, names, title=f"{title} regions", frameon=False, loc="upper left")
+    if notes:  # which are too long to share the axes with the regions
+        legend.set_bbox_to_anchor((0, -0.12))
     return ax
+
+
+def _style(is_copy: bool) -> Literal["dashed", "solid"]:
+    return "dashed" if is_copy else "solid"
 
 
 def density_grid(points: np.ndarray, name: str = "") -> tuple[np.ndarray, ...]:

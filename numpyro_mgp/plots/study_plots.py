@@ -1,39 +1,49 @@
 """Pictures that check a method: its paths, and its coverage."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.inference_data import group_of
-from numpyro_mgp.fits.scalars import VarNames, scalar_draws, scalar_entries
-from numpyro_mgp.plots.panels import as_text, colour_of, panels
+from numpyro_mgp.fits.inference_data import Coords, Fit, group_of
+from numpyro_mgp.fits.scalars import VarNames, listed, scalar_draws, scalar_entries
+from numpyro_mgp.plots.panels import NOTE_WIDTH, colour_of, method_label, panels
 
 
 def plot_paths(
-    fit: Any,
-    var_names: VarNames = None,
-    *,
-    coords: Mapping[str, Any] | None = None,
-    num_paths: int = 30,
+    fit: Fit, var_names: VarNames = None, *, coords: Coords | None = None, num_paths: int = 30
 ) -> Figure:
     """Draw recorded paths, the band that holds 95% of them, and the posterior's interval.
 
     The horizon was long enough if the band has levelled off. Where a tail follows, the
     gap between the band and the interval is what the tail adds.
+
+    Args:
+        fit: one from ``MGP(engine, record_paths=True)``, bagged or not.
+        var_names: variables, or single labels such as ``"beta[age]"``; by default, all.
+        coords: the labels to keep along each dimension, as in ArviZ.
+        num_paths: how many paths to draw as lines.
+
+    Returns:
+        The matplotlib figure, with a panel for each parameter.
+
+    Example:
+        >>> import jax, numpy as np, numpyro_mgp as mgp
+        >>> method = mgp.MGP(mgp.engines.GaussianMean(), horizon=50, record_paths=True)
+        >>> fit = method.run(jax.random.key(0), np.linspace(-3, 3, 20))
+        >>> len(mgp.plot_paths(fit, num_paths=5).axes[0].lines)
+        5
     """
     if "paths" not in fit:
         raise DataError("Pass one fit that has paths, from `MGP(engine, record_paths=True)`.")
     recorded = group_of(fit, "paths")
-    steps = recorded["step"].values
+    step = next(iter(recorded.values())).dims[2]  # "step", unless the model has taken that name
+    steps = recorded[step].values
     as_chains = recorded.drop_vars(["chain", "draw"]).stack(
         path=("chain", "draw"), create_index=False
     )
     (paths,) = scalar_entries(
-        {"paths": as_chains.rename(path="chain", step="draw")}, var_names, coords
+        {"paths": as_chains.rename({"path": "chain", step: "draw"})}, var_names, coords
     ).values()
     (limits,) = scalar_draws(fit, var_names or list(map(str, recorded)), coords).values()
     figure, axes = panels(list(paths), 2.8)
@@ -49,16 +59,35 @@ def plot_paths(
     return figure
 
 
-def plot_coverage(table: pd.DataFrame, var_names: str | Sequence[str] | None = None) -> Figure:
-    """Draw `coverage`'s table: each method's coverage and mean length, a panel a parameter."""
+def plot_coverage(table: pd.DataFrame, var_names: VarNames = None) -> Figure:
+    """Draw `coverage`'s table: each method's coverage and mean length, a panel a parameter.
+
+    Args:
+        table: what `coverage` returns without ``by_replication``.
+        var_names: variables, or single labels such as ``"beta[age]"``; by default, all.
+
+    Returns:
+        The matplotlib figure.
+
+    Example:
+        >>> import jax, numpyro_mgp as mgp
+        >>> def simulate(key):
+        ...     return (jax.random.normal(key, (30,)),), {}, {"mean": 0.0}
+        >>> methods = {"MGP": mgp.MGP(mgp.engines.GaussianMean())}
+        >>> table = mgp.coverage(jax.random.key(0), methods, simulate, num_replications=5)
+        >>> mgp.plot_coverage(table).axes[0].get_title()
+        'mean'
+    """
     if "coverage_se" not in table:
         raise DataError("Pass the table that `mgp.coverage` returns, without `by_replication`.")
     methods, labels = (list(table.index.unique(level)) for level in ("method", "parameter"))
-    names = [var_names] if isinstance(var_names, str) else var_names or labels
+    names = listed(var_names) if var_names else labels
     chosen = [x for x in labels if x in names or x.partition("[")[0] in names]
     if not chosen:
         raise DataError(f"The table has no {names}. Choose `var_names` from {labels[:20]}.")
     figure, axes = panels(chosen, 0.9 + 0.4 * len(methods), sharex=True, sharey=True)
+    notes = {name: note for (name, _), note in table.get("note", {}).items() if note}
+    figure.set_figwidth(figure.get_figwidth() + NOTE_WIDTH * bool(notes))
     prob = table.attrs.get("prob", 0.95)
     for ax, label in zip(axes, chosen, strict=True):
         ax.axvline(prob, color="grey", linestyle="dashed", linewidth=1)
@@ -74,7 +103,7 @@ def plot_coverage(table: pd.DataFrame, var_names: str | Sequence[str] | None = N
                 ha="center",
                 fontsize="small",
             )
-        ax.set_yticks(range(len(methods)), map(as_text, methods))
+        ax.set_yticks(range(len(methods)), [method_label(name, notes) for name in methods])
         ax.set_ylim(len(methods) - 0.5, -0.8)
     figure.supxlabel(
         f"Coverage of {100 * prob:g}% intervals, ± 2 standard errors; above it, mean length",

@@ -1,6 +1,8 @@
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from helpers import KEY, Z, least_squares, regression, regression_data
 from numpyro.infer import NUTS
@@ -75,6 +77,63 @@ def test_the_shape_of_two_unequal_variances():
     assert joint.coverage[0.95] == pytest.approx(0.534, abs=0.27 * error)
     exact = joint.from_eigenvalues(0.168 * np.array([9, 1])).coverage[[0.5, 0.8, 0.9, 0.95, 0.99]]
     np.testing.assert_allclose(exact, [0.625, 0.843, 0.913, 0.950, 0.986], atol=0.003)
+
+
+def known_noise(y, prior_sd, noise):
+    with numpyro.plate("arm", len(prior_sd)):
+        mu = numpyro.sample("mu", dist.Normal(0, prior_sd))
+    numpyro.deterministic("sum", mu.sum())
+    numpyro.sample("y", dist.Normal(mu, noise).to_event(1), obs=y)
+
+
+def standard_columns(count):
+    y = np.random.default_rng(0).normal(size=(200, count))
+    return (y - y.mean(0)) / y.std(0)
+
+
+def test_only_a_parameters_own_prior_explains_its_small_sampling_variance(tmp_path):
+    prior_sd, noise = np.array([10, 0.02, 10, 0.1]), np.array([1.5, 1, 8, 1])
+    fit = mgp.bag(NUTS(known_noise), 1000).run(KEY, standard_columns(4), prior_sd, noise)
+    fit.to_netcdf(tmp_path / "fit.nc")
+    table = mgp.calibration(fit := az.from_netcdf(tmp_path / "fit.nc"))
+    assert list(table["verdict"]) == ["safe", "safe", "check the unit", "safe", "check the unit"]
+    # Each is the data's share of the precision, and rests on one variance within bags.
+    exact = 1 / (1 + noise**2 / prior_sd**2 / 200)
+    ratios = fit.posterior["mu"].attrs["expected_ratio"]
+    np.testing.assert_allclose(1 - ratios, 1 - exact, Z * np.sqrt(2 / 2000), 0.01)
+    assert (
+        mgp.calibration(fit, "mu", coords={"arm": [2, 1]})
+        .round(9)
+        .equals(table.iloc[[2, 1]].round(9))
+    )
+    legend = mgp.plot_calibration(fit).axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["safe", "check the unit"]
+    plt.close("all")
+
+
+@pytest.mark.parametrize(("count", "size"), [(2, None), (2, 50), (66, None)])
+def test_strata_explain_only_the_variance_that_lies_between_them(count, size):
+    strata = np.arange(200) % count
+    y = 0.1 * standard_columns(2) + np.outer(2 * (strata % 2) - 1, [1, 0])
+    method = mgp.bag(NUTS(known_noise), 1000, strata=strata, size=size)
+    table = mgp.calibration(method.run(KEY, y, np.full(2, 10.0), 1.0), "mu")
+    assert list(table["verdict"]) == ["safe", "check the unit"]
+
+
+def test_the_months_of_a_panel_are_not_a_safe_unit():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=200) + 0.2 * rng.normal(size=(12, 200))
+    month, X = np.arange(2400) // 200, np.tile(rng.normal(size=200), 12)[:, None]
+    fit = mgp.bag(NUTS(regression), groups=month).run(KEY, X, y=y.ravel())
+    assert mgp.calibration(fit)["verdict"]["beta[0]"] == "check the unit"
+
+
+def test_a_fit_that_records_no_more_is_judged_as_a_whole():
+    fit = bagged_fit(np.eye(2), np.diag([0.02, 0.5]), 2000, 5)
+    assert list(mgp.calibration(fit)["verdict"]) == ["check the unit", "safe"]
+    for explanation in {"prior_share": 0.9}, {"prior_share": 0.0, "num_strata": 2}:
+        fit.posterior.attrs.update(explanation)
+        assert set(mgp.calibration(fit)["verdict"]) == {"safe"}
 
 
 def test_fits_that_hold_no_answer_are_refused():

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from helpers import KEY, Z, regression, regression_data
 from scipy import special, stats
+from synthetic import compared, fallen_back
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import GaussianMean
@@ -29,6 +32,16 @@ def test_a_study_matches_students_t():
         assert abs(row[name] - value) < Z * row[f"{name}_se"]
     assert row["bias_se"] == pytest.approx((N * 400) ** -0.5, rel=Z / 800**0.5)
     assert len(mgp.plot_coverage(table).axes) == 1
+    plt.close("all")
+
+
+def test_a_study_says_how_often_it_fell_back():
+    runs = [compared(), fallen_back(), fallen_back()]
+    method = SimpleNamespace(run=lambda key: runs.pop())
+    table = mgp.coverage(KEY, {"all": method}, lambda key: ((), {}, {"sigma": 1.0}), 3)
+    note = "PosteriorPredictive: a copy of Bayes in 2 of 3"
+    assert list(table["note"][:3]) == ["", "", note]
+    assert note in mgp.plot_coverage(table).axes[0].get_yticklabels()[2].get_text()
     plt.close("all")
 
 

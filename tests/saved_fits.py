@@ -1,4 +1,4 @@
-"""The models and data of the fits in `saved/`, and the script that made them under 0.2.0."""
+"""The models and data of the fits in `fits/saved/`, and the script that made them under 0.2.0."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 
 import numpyro_mgp as mgp
 
-FOLDER = Path(__file__).with_name("saved")
+FOLDER = Path(__file__).parent / "fits" / "saved"
 # No generator, whose stream a later NumPy might change.
 X, GROUP = np.sin(np.arange(60.0)), np.arange(60) // 2
 Y = 1 + 2 * X + np.cos(np.arange(60.0) ** 2) + np.sin(GROUP**2.0)
