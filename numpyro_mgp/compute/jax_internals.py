@@ -1,10 +1,12 @@
 """Every use of JAX that its stable interface does not cover."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax._src.core import InternalMutableArrayEffect
 from jax._src.state.discharge import discharge_state
 from jax.extend import core
@@ -41,8 +43,27 @@ def as_closed(value: Any) -> Jaxpr | None:
 
 def bodies(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
     """The code of an operation's loop, branches or function."""
-    closed = map(as_closed, jax.tree.leaves(list(params.values())))
+    closed = (as_closed(x) for p in params.values() for x in (p if type(p) is tuple else (p,)))
     return (body for body in closed if body is not None)
+
+
+def forget_conversions(closed: Jaxpr) -> set[np.dtype]:
+    """Make JAX convert a trace's NumPy arrays anew when it next meets them. Returns their dtypes.
+
+    JAX reuses its copy of an array for as long as anything holds that copy, also after
+    `enable_x64` or the array's values have changed. A weak reference to the copy ends that.
+    """
+    equations = closed.jaxpr.eqns
+    literals = [a.val for eqn in equations for a in eqn.invars if isinstance(a, core.Literal)]
+    dtypes = set()
+    for value in (*closed.consts, *literals):
+        if type(value).__name__ == "TypedNdArray":
+            for reference in weakref.getweakrefs(value):
+                if reference.__callback__ is not None:
+                    reference.__callback__(reference)
+                    dtypes.add(value.dtype)
+    nested = (body for eqn in equations for body in bodies(eqn.params))
+    return dtypes.union(*map(forget_conversions, nested))
 
 
 def rule_source(value: Any) -> str | None:

@@ -7,14 +7,16 @@ import numpy as np
 
 from numpyro_mgp.compute.batching import concatenate
 from numpyro_mgp.compute.runtime import parallel_map
-from numpyro_mgp.compute.seeds import Seed, as_key, key_data
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.fitting.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
 from numpyro_mgp.mcmc.chain import Chain, ChainDraws
 from numpyro_mgp.mcmc.convergence import autocorrelation_time, features, r_hat
 from numpyro_mgp.mcmc.kernel import Settings, given_metric
 from numpyro_mgp.mcmc.metric import Metric
-from numpyro_mgp.model.start import check_precision, find_start
+from numpyro_mgp.model.rounding import check_resolution, check_rounding
+from numpyro_mgp.model.start import find_start, start_by
+from numpyro_mgp.model.traced import TracedModel
 from numpyro_mgp.structure.density import Densities
 
 NUM_CHAINS = 4
@@ -98,7 +100,11 @@ class PilotRun:
         chains = parallel_map(approach, range(NUM_CHAINS))
         centred = densities.centred_at(chains[0].position[: densities.probe.model.size])
         chains = [replace(chain, density=centred()) for chain in chains]
-        return self._sample(0, Pilot(centred, chains, []), self.num_warmup * 3 // 4)
+        pilot = self._sample(0, Pilot(centred, chains, []), self.num_warmup * 3 // 4)
+        trace, weights = pilot.traces[pilot.heaviest], chains[0].density.weights.values()
+        weight = np.concatenate([np.ravel(x) for x in weights]).mean()
+        check_rounding(densities.probe.model, *_place(trace, densities.probe.model), weight)
+        return pilot
 
     def refine(self, pilot: Pilot, one_mode: bool) -> Pilot:
         """With ``one_mode``, chains that settle in different modes all move to the heaviest."""
@@ -155,7 +161,7 @@ def _first_chain(seed: Seed, settings: Settings, densities: Densities, size: int
     if settings.init_strategy is None:
         position = find_start(model, rng)
     else:
-        position = model.initial_position(settings.init_strategy, as_key(key_data(rng)))
+        position = start_by(settings.init_strategy, model, rng)
     metric = given_metric(settings, model.latents, position)
     metric = metric or Metric.diagonal(position, np.ones(model.size))
     if size > model.size or settings.adapt_mass_matrix:
@@ -184,4 +190,10 @@ def _check_scales(pilot: Pilot) -> None:
             f"Site '{model.latent_at(int(adrift.argmax()))}' drifts without limit, so the "
             "data do not identify it and the posterior is improper. Give it a proper prior."
         )
-    check_precision(model, positions.mean(0), np.median(np.abs(gradients), axis=0))
+    check_resolution(model, *_place(pooled, model))
+
+
+def _place(trace: ChainDraws, model: TracedModel) -> tuple[np.ndarray, np.ndarray]:
+    """Where some draws lie, and the typical size of the gradient there."""
+    size = model.size
+    return trace.positions[:, :size].mean(0), np.median(np.abs(trace.gradients[:, :size]), axis=0)

@@ -1,14 +1,19 @@
 """Every use of NumPyro that its documented interface does not cover."""
 
+from functools import partial
 from typing import Any
 
+import jax
 import numpyro.distributions as dist
+from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions.transforms import Transform
 from numpyro.infer import HMC
 from numpyro.infer.hmc_util import dual_averaging
+from numpyro.infer.util import _unconstrain_reparam, compute_log_probs
 
 from numpyro_mgp.compute.trees import Array
+from numpyro_mgp.data.call import Call
 
 __all__ = ["dual_averaging"]
 
@@ -16,6 +21,14 @@ __all__ = ["dual_averaging"]
 def kernel_option(kernel: HMC, name: str) -> Any:
     """An argument that the kernel was made with, or its ``algo``."""
     return getattr(kernel, f"_{name}")
+
+
+def log_densities(call: Call, unconstrained: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """What `potential_energy` sums: each site's log density, with the Jacobians as factors."""
+    model = handlers.substitute(
+        call.model, substitute_fn=partial(_unconstrain_reparam, unconstrained)
+    )
+    return compute_log_probs(model, call.args, call.kwargs, {})[0]
 
 
 def mask_in(d: dist.MaskedDistribution) -> Array | bool:

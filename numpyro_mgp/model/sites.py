@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping
+from itertools import count
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from numpyro_mgp.compute.trees import Array
-from numpyro_mgp.data.call import Call
+from numpyro_mgp.data.call import Argument, Call, as_arrays, map_items
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.functionals.population import NUM_REPLICATES
 from numpyro_mgp.model import families
@@ -28,11 +30,12 @@ class Site(NamedTuple):
     """A sample site with its plates, masks and ``to_event`` taken off."""
 
     base: dist.Distribution
-    value: jax.Array
+    value: Array
     shape: tuple[int, ...]  # of its terms
     mask: Any  # True, False or an array that broadcasts to the terms
     scale: Array | float | None
     event_ndim: int  # trailing axes of the terms that `to_event` joined
+    jacobian_mask: Any = None  # that of `handlers.mask` alone, which also hides the Jacobian
 
     def log_prob(self) -> jax.Array:
         base = self.base if self.mask is True else self.base.mask(self.mask)
@@ -57,6 +60,27 @@ class _Control(Messenger):
             self.in_scan = starts_scan(msg)
         elif "name" in msg:
             msg["in_scan"] = self.in_scan and is_from_control_flow(msg)
+        if is_latent(msg):
+            msg["handler_mask"] = numpyro.get_mask()
+
+
+class FixedParams(Messenger):
+    """Gives `param` sites and `prng_key` the same values in every run of a call."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call.model)
+        self.params, self.count = call.params, count()
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "param" and msg["name"] in (self.params or {}):
+            # A copy, since `random_flax_module` writes into its parameters.
+            msg["value"] = map_items(lambda x: x, (self.params or {})[msg["name"]])
+        if msg["type"] != "prng_key" or msg["value"] is not None:
+            return
+        if self.params is not None:
+            msg["value"] = jax.random.key(0)  # as under NumPyro's MCMC
+        elif msg["kwargs"]["rng_key"] is None:
+            msg["value"] = jax.random.key(next(self.count))
 
 
 def trace_model(
@@ -77,9 +101,17 @@ def trace_model(
 def run_model(call: Call, substitute_fn: LatentFn, rng_key: jax.Array | int) -> dict[str, Message]:
     # `block` keeps these runs from any handlers that the caller has open.
     with handlers.block(), handlers.trace() as trace, _Control():
-        model = handlers.substitute(call.model, substitute_fn=substitute_fn)
+        model = handlers.substitute(FixedParams(call), substitute_fn=substitute_fn)
         handlers.seed(model, rng_key)(*call.args, **call.kwargs)
+    for msg in trace.values():
+        if msg["type"] == "sample" and msg["is_observed"]:
+            msg["value"] = _as_array(msg["value"])
     return trace
+
+
+def _as_array(value: Argument) -> Array:
+    value = as_arrays(value)
+    return jnp.asarray(value) if isinstance(value, list | tuple) else value
 
 
 def is_latent(msg: Message) -> bool:
@@ -99,8 +131,21 @@ def constrain(values: Mapping[str, Array], decentred: Collection[str] = ()) -> L
     return latent_fn
 
 
+def prior_mean(msg: Message) -> jax.Array:
+    """The prior's mean where it has one, and otherwise the middle of its support."""
+    fn = msg["fn"]
+    shape = msg["kwargs"]["sample_shape"] + fn.shape()
+    transform = dist.biject_to(fn.support)
+    middle = transform(jnp.zeros(transform.inverse_shape(shape)))
+    try:
+        mean = jnp.broadcast_to(fn.mean, shape)
+    except NotImplementedError:
+        return middle
+    return jnp.where(jnp.isfinite(mean), mean, middle)
+
+
 def read_site(msg: Message) -> Site:
-    fn, value = msg["fn"], msg["value"]
+    fn, value = msg["fn"], _as_array(msg["value"])
     outer, masks = fn, []
     while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
         if isinstance(fn, dist.MaskedDistribution):
@@ -116,7 +161,6 @@ def read_site(msg: Message) -> Site:
     for item, event_dim in masks:
         mask = widen(item, event_dim) if mask is True else mask & widen(item, event_dim)
     batch = outer.shape()[: len(outer.shape()) - fn.event_dim]
-    value = jnp.asarray(value) if isinstance(value, list | tuple) else value
     given = np.shape(value)[: np.ndim(value) - fn.event_dim]
     scale = widen(msg["scale"], outer.event_dim)
     shape = _term_shape(msg["name"], given, batch, np.shape(scale))
@@ -124,7 +168,10 @@ def read_site(msg: Message) -> Site:
         value = jnp.asarray(value, int if fn.support.is_discrete else float)
     elif isinstance(fn, dist.CategoricalLogits | dist.CategoricalProbs):
         value = jnp.asarray(value, int)  # labels read from a file are often floats
-    return Site(streamlined(fn), value, shape, mask, scale, outer.event_dim - fn.event_dim)
+    event_ndim, hidden = outer.event_dim - fn.event_dim, msg.get("handler_mask")
+    return Site(
+        streamlined(fn), value, shape, mask, scale, event_ndim, widen(hidden, outer.event_dim)
+    )
 
 
 def simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
@@ -153,10 +200,15 @@ def standard_log_prob(site: Site, standardised: jax.Array) -> jax.Array:
 
 
 def log_jacobian(site: Site, unconstrained: jax.Array) -> jax.Array:
-    """The change-of-variables term of a latent site, in the shape of its terms."""
+    """The change-of-variables term of a latent site, in the shape of its terms.
+
+    In NumPyro it is a `factor` beside the site, so the same handlers scale and mask it.
+    """
     transform = dist.biject_to(site.base.support)
     terms = transform.log_abs_det_jacobian(unconstrained, site.value)
-    return jnp.sum(terms, tuple(range(len(site.shape), jnp.ndim(terms))))
+    terms = jnp.sum(terms, tuple(range(len(site.shape), jnp.ndim(terms))))
+    terms = terms if site.jacobian_mask is None else jnp.where(site.jacobian_mask, terms, 0)
+    return terms if site.scale is None else terms * site.scale
 
 
 def _term_shape(name: str, given: tuple[int, ...], *others: tuple[int, ...]) -> tuple[int, ...]:

@@ -4,12 +4,20 @@ import jax
 import numpy as np
 
 from numpyro_mgp.compute.runtime import float_dtype
-from numpyro_mgp.data.call import Call
+from numpyro_mgp.compute.seeds import as_key, key_data
+from numpyro_mgp.data.call import Call, as_arrays, columns_in
 from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.model.indices import check_indices
+from numpyro_mgp.model.overflow import check_overflow
 from numpyro_mgp.model.probe import Probe, evaluate
+from numpyro_mgp.model.rounding import check_density, check_finite, check_integers, check_precision
+from numpyro_mgp.model.sites import LatentFn
 from numpyro_mgp.model.traced import TracedModel, trace_call
 from numpyro_mgp.resampling.starvation import spectrum
 
+__all__ = ["check_precision", "find_start", "read_model", "start_by"]
+
+_NUM_TRIES = 100  # of an initial strategy, as in NumPyro
 _RADII = (2.0, 0.5, 0.1, 1e-2, 1e-3, 1e-4)
 # For a support that depends on the parameters, which must first cover the data.
 _LAST_RESORT = (5.0, 10.0, 20.0) * 20
@@ -18,9 +26,17 @@ _LAST_RESORT = (5.0, 10.0, 20.0) * 20
 def read_model(call: Call) -> Probe:
     """Trace a model, and refuse input for which no method could be right."""
     model = trace_call(call)
+    check_integers(model)
     _check_outcomes(model)
-    probe = Probe(model, find_start(model, np.random.default_rng(0), slack=1))
+    try:
+        probe = Probe(model, find_start(model, np.random.default_rng(0), slack=1))
+    except (ModelError, DataError):
+        _check_arithmetic(Probe(model, model.prior_mean + 0.1))
+        check_finite(model, model.prior_mean + 0.1)
+        raise
+    _check_arithmetic(probe)
     _check_missing_covariates(probe)
+    check_density(probe)
     _check_forgotten_outcome(probe)
     _check_identified(probe)
     return probe
@@ -49,6 +65,31 @@ def find_start(model: TracedModel, rng: np.random.Generator, slack: float = 30) 
         f"Site '{name}' has no finite log density at any start that was tried. Check "
         "that the data lie in its support and that its scale or rate is positive."
     )
+
+
+def start_by(strategy: LatentFn, model: TracedModel, rng: np.random.Generator) -> np.ndarray:
+    """The first position with a finite density and gradient that an ``init_strategy`` gives."""
+    last = None
+    for _ in range(_NUM_TRIES):
+        position = model.initial_position(strategy, as_key(key_data(rng)))
+        if _finite(position, *evaluate(model.terms, position)):
+            return position
+        if last is not None and np.array_equal(position, last, equal_nan=True):
+            break
+        last = position
+    raise ModelError(
+        "The kernel's `init_strategy` gives no start with a finite log density. Pass values "
+        "inside each site's support, or leave the strategy out."
+    )
+
+
+def _check_arithmetic(probe: Probe) -> None:
+    """Refuse what JAX passes in silence: integers that wrap, and indices out of range."""
+    model, position = probe.model, probe.position.astype(float_dtype())
+    program = model.source.select(lambda tables: (tables["terms"], tables["values"]))
+    check_overflow(program, position)
+    rows = {n for name in model.names("observed", "factor") for n in model.sites[name].shape}
+    check_indices(program, position, rows=rows)
 
 
 def _finite(*arrays: np.ndarray) -> bool:
@@ -104,7 +145,7 @@ def _bad_values(model: TracedModel, name: str) -> DataError | None:
     culprits = [
         f"`{key}` {_where(~np.isfinite(np.asarray(leaf)))}"
         for key, value in model.call.arguments.items()
-        for leaf in jax.tree.leaves(value)
+        for leaf in jax.tree.leaves(as_arrays(value, lambda x: as_arrays(columns_in(x))))
         if isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind == "f"
         if not _finite(np.asarray(leaf))
     ]
@@ -160,15 +201,4 @@ def _check_identified(probe: Probe) -> None:
             f"Sites {culprits} have improper priors and the data do not identify them, "
             "so there is no posterior. Remove the redundant parameter or column, or "
             "give it a proper prior."
-        )
-
-
-def check_precision(model: TracedModel, position: np.ndarray, slopes: np.ndarray) -> None:
-    """Refuse a posterior so narrow that rounding a parameter changes its density."""
-    coarse = np.abs(position) * np.finfo(float_dtype()).eps * slopes > 0.25
-    if coarse.any():
-        raise DataError(
-            f"The posterior of site '{model.latent_at(int(coarse.argmax()))}' is too narrow "
-            f"for {float_dtype()} at its size, as it is for a perfect fit or a huge offset. "
-            "Centre and scale the data, or run inside `with jax.enable_x64():`."
         )

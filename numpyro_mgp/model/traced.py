@@ -1,10 +1,9 @@
 """A model and its data, traced once into functions of one flat parameter vector."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from itertools import count
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +13,16 @@ import numpyro.distributions as dist
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.tracing.dependence import Dependence
-from numpyro_mgp.compute.trees import Tree
-from numpyro_mgp.data.call import Call, as_arrays
-from numpyro_mgp.errors import DataError, ModelError, check_memory
+from numpyro_mgp.compute.trees import Array, Tree
+from numpyro_mgp.data.call import Call, map_items
+from numpyro_mgp.errors import ModelError, check_memory
+from numpyro_mgp.model.conversion import first_form, on_first_form
+from numpyro_mgp.model.numpyro_internals import is_from_control_flow
+from numpyro_mgp.model.reference import Reference, trace_reference
 from numpyro_mgp.model.site_tables import Latent, SiteInfo, site_tables, unravel
-from numpyro_mgp.model.sites import LatentFn, Message, is_latent, trace_model
+from numpyro_mgp.model.sites import LatentFn, Message, is_latent, prior_mean, trace_model
 
-Result = TypeVar("Result")
+__all__ = ["TracedModel", "on_first_form", "trace_call", "without_nan"]
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,16 @@ class TracedModel:
     prior_mean: np.ndarray
     source: Program  # position -> tables by site, as the model wrote it
     program: Program  # the same, with all that the data alone fix computed
+    reference: Reference | None = None  # NumPyro's own density, of the same position
 
     @property
     def size(self) -> int:
         return len(self.prior_mean)
+
+    @property
+    def params(self) -> Mapping[str, Tree]:
+        """The values at which the run holds the model's `param` sites."""
+        return self.call.params or {}
 
     @property
     def position_shape(self) -> jax.ShapeDtypeStruct:
@@ -92,41 +100,28 @@ class TracedModel:
         tables = partial(site_tables, self.call, self.latents, {}, names)
         source = Program.trace(tables, self.position_shape)
         prior_mean = np.where(self.mask_of(names), 0, self.prior_mean)
-        return replace(self, prior_mean=prior_mean, source=source, program=source.fold())
+        return replace(
+            self, prior_mean=prior_mean, source=source, program=source.fold(), reference=None
+        )
 
     def initial_position(self, strategy: LatentFn, rng_key: jax.Array) -> np.ndarray:
         """The position that one of NumPyro's ``init_strategy`` functions gives."""
-        values = _unconstrained(trace_model(self.call, strategy, rng_key))
-        return np.concatenate([np.ravel(values[name]) for name in self.latents])
+        sites = count()
+
+        def latent_fn(msg: Message) -> Array | None:
+            own = msg["kwargs"]["rng_key"]  # which only a site in a `scan` has by now
+            key = jax.random.fold_in(rng_key, next(sites)) if own is None else own
+            value = strategy(msg | {"kwargs": msg["kwargs"] | {"rng_key": key}})
+            return None if value is None else jnp.asarray(value, float)
+
+        values = _unconstrained(trace_model(self.call, latent_fn, rng_key))
+        parts = (np.broadcast_to(values[name], at.shape) for name, at in self.latents.items())
+        return np.concatenate([np.ravel(part) for part in parts])
 
 
 def trace_call(call: Call) -> TracedModel:
-    return replace(on_first_form(call, _trace), given=call)
-
-
-def on_first_form(call: Call, attempt: Callable[[Call], Result]) -> Result:
-    """Try the model on each form of its arguments, until it accepts one."""
-    errors = []
-    for form in call.forms():
-        try:
-            return attempt(form)
-        except Exception as failure:
-            errors.append(failure)
-    error = next((e for e in errors if isinstance(e, ModelError | DataError)), errors[0])
-    if isinstance(error, ModelError | DataError):
-        raise error
-    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-    given = as_arrays(call.arguments, lambda frame: frame)
-    shapes = {name: x.shape for name, x in given.items() if hasattr(x, "shape")}
-    if re.search("shapes|broadcast|size of plate|invalid|dtype|bounds", cause):
-        raise DataError(
-            f"The model cannot run on these data ({cause}). The arrays have shapes "
-            f"{shapes}. Check that they hold numbers, in rows of one length."
-        ) from error
-    raise ModelError(
-        f"The model cannot run on these arguments ({cause}). Pass the model's own "
-        "arguments, as they work for `MCMC.run`."
-    ) from error
+    model = first_form(call, _trace)
+    return replace(model, given=call, reference=trace_reference(call, model.call, model.latents))
 
 
 def without_nan(program: Program) -> Program:
@@ -149,15 +144,16 @@ def without_nan(program: Program) -> Program:
 
 
 def _trace(call: Call) -> TracedModel:
-    start = Program.trace(lambda: _unconstrained(trace_model(call, _prior_mean)))
-    if not start.shapes:
+    means, params = _initial_values(call)
+    call = replace(call, params=params)
+    if not means:
         raise ModelError(
             "The model has no latent sample site, so there is nothing to infer. "
             "Give each unknown a prior with `numpyro.sample`."
         )
     latents, stop = {}, 0
-    for name, aval in start.shapes.items():
-        latents[name] = Latent(slice(stop, stop := stop + aval.size), aval.shape)
+    for name, x in means.items():
+        latents[name] = Latent(slice(stop, stop := stop + x.size), x.shape)
     sites: dict[str, SiteInfo] = {}
     position = jax.ShapeDtypeStruct((stop,), float_dtype())
     source = Program.trace(partial(site_tables, call, latents, sites, ()), position)
@@ -166,9 +162,37 @@ def _trace(call: Call) -> TracedModel:
         "One evaluation of the model",
         "Check for arrays that broadcast against each other, or use fewer rows.",
     )
-    mean = np.concatenate([np.ravel(x) for x in start.fold().constants.values()])
+    mean = np.concatenate([np.ravel(x) for x in means.values()])
     mean = np.where(np.isfinite(mean), mean, 0)
     return TracedModel(call, call, latents, sites, mean, source, source.fold())
+
+
+def _initial_values(call: Call) -> tuple[dict[str, np.ndarray], dict[str, Tree]]:
+    """The unconstrained prior means, and the initial values of the `param` sites."""
+    params: dict[str, Tree] = {}
+    computed: list[jax.Array] = []
+
+    def is_traced(x: Tree) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
+    def on_leaves(fn: Callable[[Tree], Tree]) -> dict[str, Tree]:
+        return map_items(partial(jax.tree.map, lambda x: fn(x) if is_traced(x) else x), params)
+
+    def run() -> Tree:
+        trace = trace_model(call, prior_mean)
+        for name, msg in trace.items():
+            if (
+                msg["type"] == "param"
+                and msg["value"] is not None
+                and not is_from_control_flow(msg)
+            ):
+                params[name] = msg["value"]
+        on_leaves(computed.append)
+        return _unconstrained(trace), computed
+
+    means, values = Program.trace(run).fold().constants
+    arrays = iter(jax.device_put(values))
+    return means, on_leaves(lambda _: next(arrays))
 
 
 def _unconstrained(trace: Mapping[str, Message]) -> dict[str, jax.Array]:
@@ -177,16 +201,3 @@ def _unconstrained(trace: Mapping[str, Message]) -> dict[str, jax.Array]:
         for name, msg in trace.items()
         if is_latent(msg)
     }
-
-
-def _prior_mean(msg: Message) -> jax.Array:
-    """The prior's mean where it has one, and otherwise the middle of its support."""
-    fn = msg["fn"]
-    shape = msg["kwargs"]["sample_shape"] + fn.shape()
-    transform = dist.biject_to(fn.support)
-    middle = transform(jnp.zeros(transform.inverse_shape(shape)))
-    try:
-        mean = jnp.broadcast_to(fn.mean, shape)
-    except NotImplementedError:
-        return middle
-    return jnp.where(jnp.isfinite(mean), mean, middle)

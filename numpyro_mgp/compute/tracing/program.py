@@ -13,8 +13,14 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from numpyro_mgp.compute.batching import chunk_size, chunks, concatenate, map_batch
-from numpyro_mgp.compute.jax_internals import without_refs
-from numpyro_mgp.compute.runtime import call_compiled, full_precision, jit, parallel_map
+from numpyro_mgp.compute.jax_internals import Jaxpr, forget_conversions, without_refs
+from numpyro_mgp.compute.runtime import (
+    call_compiled,
+    float_dtype,
+    full_precision,
+    jit,
+    parallel_map,
+)
 from numpyro_mgp.compute.tracing.graph import Graph, from_jaxpr
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError
@@ -34,9 +40,7 @@ class Program:
     @classmethod
     def trace(cls, fn: Callable[..., Tree], *args: Tree) -> "Program":
         def traced(fn: Callable[..., Tree]) -> Program:
-            # A new function each time, since JAX caches traces by identity.
-            with full_precision():
-                closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+            closed, shapes = _jaxpr(fn, args)
             if any(isinstance(x, jax.Ref) for x in closed.consts):
                 raise ModelError(
                     "The model uses a `jax.Ref` that was made outside it, so one evaluation "
@@ -106,6 +110,18 @@ class Program:
         avals = {**graph.avals, **{new: graph.avals[old] for old, new in alias.items()}}
         data = jax.device_put({v: values[source] for v, source in sources.items()})
         return _pruned(replace(rest, data=tuple(sources), avals=avals), data, self.out_tree)
+
+
+def _jaxpr(fn: Callable[..., Tree], args: tuple[Tree, ...]) -> tuple[Jaxpr, Tree]:
+    bits = 32 if float_dtype() == np.float64 else 64
+    for _ in range(2):
+        # A new function each time, since JAX caches traces by identity.
+        with full_precision():
+            closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+        # Copies in the other precision may be left from a trace that was not ours.
+        if forget_conversions(closed).isdisjoint(np.dtype(f"{k}{bits}") for k in ("float", "int")):
+            break
+    return closed, shapes
 
 
 def _leaks(graph: Graph) -> bool:
