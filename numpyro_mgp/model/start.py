@@ -69,17 +69,20 @@ def find_start(model: TracedModel, rng: np.random.Generator, slack: float = 30) 
 
 def start_by(strategy: LatentFn, model: TracedModel, rng: np.random.Generator) -> np.ndarray:
     """The first position with a finite density and gradient that an ``init_strategy`` gives."""
-    last = None
+    last, cause = None, ""
     for _ in range(_NUM_TRIES):
-        position = model.initial_position(strategy, as_key(key_data(rng)))
+        try:
+            position = model.initial_position(strategy, as_key(key_data(rng)))
+        except ValueError as error:  # a distribution's own check, or a value of another shape
+            position, cause = np.full(model.size, np.nan), f" ({error})"
         if _finite(position, *evaluate(model.terms, position)):
             return position
-        if last is not None and np.array_equal(position, last, equal_nan=True):
+        if last is not None and np.array_equal(position, last):
             break
         last = position
     raise ModelError(
-        "The kernel's `init_strategy` gives no start with a finite log density. Pass values "
-        "inside each site's support, or leave the strategy out."
+        f"The kernel's `init_strategy` gives no start with a finite log density{cause}. Pass "
+        "values inside each site's support, or leave the strategy out."
     )
 
 
