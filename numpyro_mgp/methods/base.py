@@ -67,8 +67,9 @@ class Method(ABC):
     @precise
     def sample(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
         sampler = self.bind(self.request(), args, kwargs)
-        check_labels(sampler, self.coords, self.dims)
         job = Job(seed, None, self.num_samples, Tasks(self.progress_bar))
+        sampler = sampler.for_job(job) if hasattr(sampler, "for_job") else sampler
+        check_labels(sampler, self.coords, self.dims)
         return sampler.sample(job).with_attrs(**self.labels(False))
 
     def _request(
