@@ -97,7 +97,7 @@ def calibration(
 
 def _variances(posterior: xr.Dataset, block: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
     """By column: Σ⋆, Σ₀, the ends of a Monte Carlo interval for Σ₀/Σ⋆, and the draws' range."""
-    values = np.array(block, float).reshape(len(block), -1).T
+    values = np.stack(block, -1, dtype=float).reshape(-1, len(block))
     spread = Spread.of(posterior, values)
     model, sampling = spread.variances(weights)
     ends = np.quantile(

@@ -62,7 +62,8 @@ def _describe(attrs: Attributes) -> dict[str, str]:
     if resampled := attrs.resampled:
         facts["Resampled"] = _units(resampled)
         if resampled.weights:
-            facts["Weights"] = _sentences(resampled.weights, resampled.weights_reason)
+            reason = resampled.weights_reason
+            facts["Weights"] = resampled.weights + (reason and f" ({reason})")
     if attrs.engine:
         facts["Engine"] = attrs.engine
     if attrs.engine_reason is not None:
@@ -81,8 +82,4 @@ def _units(resampled: Resampled) -> str:
         text += f", which hold {rows:,} rows" if rows > count else f", given as {rows:,} rows"
     if resampled.num_strata > 1:
         text += f", within {resampled.num_strata:,} strata"
-    return _sentences(text, resampled.unit_note)
-
-
-def _sentences(first: str, rest: str) -> str:
-    return f"{first}. {rest}" if rest else first
+    return f"{text}. {resampled.unit_note}" if resampled.unit_note else text

@@ -5,6 +5,7 @@ variance of its estimate over repeated samples.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -57,17 +58,22 @@ class Spread:
             return (draws[:, lag:] - draws[:, :-lag]) / np.sqrt(2)
         return (draws - draws.mean(1, keepdims=True)) * np.sqrt(count / (count - 1))
 
+    @cached_property
+    def _moments(self) -> np.ndarray:
+        """By bag: its mean, its part in the total variance, and its mean squared contrasts."""
+        count, means = len(self.draws), self.draws.mean(1)
+        total = means**2 * count / (count - 1) + self.draws.var(1)
+        lags = (self.lag, 1) if self.lag else (0,)
+        return np.array([means, total, *(np.mean(self._contrasts(lag) ** 2, 1) for lag in lags)])
+
     def variances(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The diagonals of Σ⋆ and Σ₀. Each row of ``weights`` averages the bags anew."""
         count = len(self.draws)
         shares = np.full(count, 1 / count) if weights is None else weights
-        means = self.draws.mean(1)
-        spread = shares @ means**2 - (shares @ means) ** 2
-        total = spread * count / (count - 1) + shares @ self.draws.var(1)
-        within = shares @ np.mean(self._contrasts(self.lag) ** 2, 1)
+        mean, total, within, *near = shares @ self._moments
+        total -= mean**2 * count / (count - 1)
         if self.lag:
-            near = shares @ np.mean(self._contrasts(1) ** 2, 1)
-            within = within / (1 - self._memory(near, within, check=weights is None))
+            within = within / (1 - self._memory(near[0], within, check=weights is None))
         return within, np.maximum(total - within, 0)
 
     def _memory(self, near: np.ndarray, far: np.ndarray, check: bool) -> np.ndarray:

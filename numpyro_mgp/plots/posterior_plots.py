@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.transforms import offset_copy
 from scipy.stats import gaussian_kde
 
 from numpyro_mgp.errors import DataError
@@ -130,7 +131,9 @@ def plot_regions(
     names = [method_label(name, notes) for name in draws]
     legend = ax.legend(handles, names, title=f"{title} regions", frameon=False, loc="upper left")
     if notes:  # which are too long to share the axes with the regions
-        legend.set_bbox_to_anchor((0, -0.12))
+        legend.set_bbox_to_anchor(
+            (0, 0), offset_copy(ax.transAxes, ax.get_figure(root=True), y=-0.5)
+        )
     return ax
 
 

@@ -2,7 +2,10 @@ import tracemalloc
 
 import arviz as az
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+import xarray as xr
 from helpers import draws
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -74,14 +77,25 @@ def test_copies_are_marked_after_a_fallback():
 
 
 @pytest.mark.slow
+def test_a_fit_with_a_large_deterministic_site_is_saved_and_calibrated(tmp_path):
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 10))
+        numpyro.deterministic("large", mu + np.arange(50_000) % 3)
+        numpyro.sample("y", dist.Normal(mu, 20), obs=y)
+
+    fit = mgp.bag(model, 100).run(KEY, np.random.default_rng(0).normal(size=100))
+    fit.to_netcdf(path := str(tmp_path / "fit.nc"))
+    table = mgp.calibration(az.from_netcdf(path), coords={"large_dim_0": [0, 49_999]})
+    assert len(table) == 3 and "safe" not in set(table["verdict"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [mgp.summary, mgp.calibration])
 def test_a_large_site_is_read_without_a_copy(read):
     fit = bagged_fit(np.eye(1), np.eye(1), 400, 5)
     scales = np.linspace(1, 2, 50_000, dtype=np.float32)
-    fit.posterior["large"] = (
-        ("chain", "draw", "row"),
-        fit.posterior["theta"].values.astype("f4") * scales,
-    )
+    values = fit.posterior["theta"].values.astype("f4") * scales
+    fit.posterior["large"] = xr.DataArray(values, dims=["chain", "draw", "row"])
     tracemalloc.start()
     table = read(fit)
     peak = tracemalloc.get_traced_memory()[1]
