@@ -45,6 +45,7 @@ from numpyro_mgp.plots.study_plots import plot_coverage, plot_paths
 from numpyro_mgp.prediction.bands import bands, evaluate_bands
 from numpyro_mgp.prediction.conformal import SplitConformal
 from numpyro_mgp.prediction.full_conformal import FullConformal
+from numpyro_mgp.prediction.given_rows import record_arguments
 from numpyro_mgp.prediction.label_shift import LabelShift
 from numpyro_mgp.prediction.new_groups import NewGroups
 from numpyro_mgp.prediction.predict import predict
@@ -83,6 +84,7 @@ __all__ = [
     "plot_paths",
     "plot_regions",
     "predict",
+    "record_arguments",
     "summary",
     "tighten",
     "tilt",

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from numpyro_mgp.compute.trees import Array
 from numpyro_mgp.data.call import Argument, Call, as_arrays
+from numpyro_mgp.data.columns import with_arguments
 from numpyro_mgp.errors import DataError
 
 # For each argument: digests of its numeric arrays, and its column names if it has any.
@@ -37,10 +37,6 @@ def digest(array: Array) -> str:
     return blake2b(sample.tobytes() + str(len(values)).encode(), digest_size=6).hexdigest()
 
 
-def digests(known: Fingerprint) -> set[str]:
-    return {x for argument in known.values() for x in argument["digests"]}
-
-
 def is_part_of(call: Call, known: Fingerprint) -> bool:
     """Whether every argument is as it was, but for arrays that are left out."""
     for name, argument in fingerprint(call).items():
@@ -61,8 +57,7 @@ def align(call: Call, known: Fingerprint) -> Call:
             changes[name] = value[[value.columns[given.index(column)] for column in before]]
         elif len(given) == len(before):
             raise DataError(f"`{name}` has columns {given}, but had {before}. Pass those.")
-    args = tuple(changes.pop(k, x) for k, x in zip(call.positions, call.args, strict=True))
-    return replace(call, args=args, kwargs={**call.kwargs, **changes})
+    return with_arguments(call, changes)
 
 
 def is_numeric(value: Argument) -> bool:

@@ -1,17 +1,24 @@
 """The population that a model predicts, given one draw of its parameters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_mgp.data.call import Argument, Call
+from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.seeds import key_data
+from numpyro_mgp.compute.trees import Array, Tree
+from numpyro_mgp.data.call import Argument
+from numpyro_mgp.data.columns import columns_of
 from numpyro_mgp.errors import ModelError
+from numpyro_mgp.fitting.means import mean_of
+from numpyro_mgp.fitting.preprocessing import Point, Rerun, TraceFn, hold_preprocessing
 from numpyro_mgp.functionals.population import NUM_REPLICATES, Arrays, Population
 from numpyro_mgp.model import families
-from numpyro_mgp.model.sites import Site, constrain, mean_of, read_site, simulate, trace_model
+from numpyro_mgp.model.site_tables import unravel
+from numpyro_mgp.model.sites import Site, read_site, simulate
 from numpyro_mgp.structure.owners import Structure
 from numpyro_mgp.structure.rows import data_arrays
 from numpyro_mgp.structure.series import columns
@@ -26,10 +33,13 @@ class ModelPopulation(Population):
     _position: jax.Array
 
     def expected(self, **changes: Argument) -> Arrays:
-        call = self.call.changed(changes)
+        rerun: TraceFn = self._rerun
+        if changes:
+            changed = replace(self._rerun, call=self.call.changed(changes))
+            rerun = hold_preprocessing(changed, columns_of(self.call), self._trial_points())
 
         def means(key: jax.Array) -> Arrays:
-            sites = self._sites(call, key)
+            sites = self._sites(key, rerun)
             return {name: self._by_row(name, mean_of(site, key)) for name, site in sites.items()}
 
         if not self._structure.local_sites:
@@ -37,12 +47,26 @@ class ModelPopulation(Population):
         replicates = jax.vmap(means)(jax.random.split(self._key, NUM_REPLICATES))
         return {name: values.mean(0) for name, values in replicates.items()}
 
-    def _sites(self, call: Call, key: jax.Array) -> dict[str, Site]:
-        """The data sites, for new groups whose local latents come from their prior."""
-        values = self._structure.probe.model.unravel(self._position)
-        local = self._structure.local_sites
-        shared = {name: value for name, value in values.items() if name not in local}
-        trace = trace_model(call, constrain(shared), key)
+    @property
+    def _rerun(self) -> Rerun:
+        """For new groups, whose local latents come from their prior."""
+        return Rerun(self.call, self._structure.local_sites)
+
+    def _point(self, position: Tree, key: Array) -> Point:
+        values, local = (
+            unravel(self._structure.probe.model.latents, position),
+            self._structure.local_sites,
+        )
+        return Point({}, {name: x for name, x in values.items() if name not in local}, key)
+
+    def _trial_points(self) -> list[Point]:
+        """The probe's position may have coefficients so small that they hide a column."""
+        position, rng = self._structure.probe.position, np.random.default_rng(0)
+        positions = position, position + rng.uniform(0.2, 0.5, len(position))
+        return [self._point(x.astype(float_dtype()), key_data(rng)) for x in positions]
+
+    def _sites(self, key: jax.Array, rerun: TraceFn | None = None) -> dict[str, Site]:
+        trace = (rerun or self._rerun)(self._point(self._position, key))
         return {name: read_site(trace[name]) for name in self._structure.rows.sites}
 
     def _by_row(self, name: str, array: jax.Array) -> jax.Array:
@@ -50,7 +74,7 @@ class ModelPopulation(Population):
 
     def _replicate(self, key: jax.Array) -> Arrays:
         """A new outcome for every observed row."""
-        sites = self._sites(self.call, key)
+        sites = self._sites(key)
         return {
             name: self._by_row(name, simulate(site, jax.random.fold_in(key, i + 2)))
             for i, (name, site) in enumerate(sites.items())
@@ -58,7 +82,7 @@ class ModelPopulation(Population):
 
     def _replicates(self) -> tuple[Arrays, jax.Array]:
         n = len(self.row_weights)
-        (name, site), *others = self._sites(self.call, self._key).items()
+        (name, site), *others = self._sites(self._key).items()
         single = not others and np.prod(site.shape) == n and not self._structure.local_sites
         if single and families.has_nodes(site.base):
             values, shares = families.nodes(site.base, jax.random.uniform(self._key, site.shape))
@@ -76,7 +100,7 @@ class ModelPopulation(Population):
                 lambda x: {k: y[x[1]] for k, y in self._replicate(x[0]).items()}, (keys, rows)
             )
         outcomes = {}
-        for name, site in self._sites(self.call, self._key).items():
+        for name, site in self._sites(self._key).items():
             observed = jnp.broadcast_to(site.value, site.shape + site.base.event_shape)
             observed = self._by_row(name, jnp.nan_to_num(observed))
             new = simulated[name].reshape(-1, *observed.shape[1:])

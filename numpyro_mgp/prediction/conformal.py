@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self
 
+import jax
 import numpy as np
 
+from numpyro_mgp.compute.precision import precise
+from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Args, Argument, Kwargs
 from numpyro_mgp.errors import DataError, check_count, warn
@@ -132,7 +135,13 @@ class Conformal:
             grid = landmarks(rough, grid, Scale(centre, _BRACKET * width), outcome.is_discrete)
         scale = Scale(centre, precision * width)
         ends = find_ends(member, grid, scale, outcome.is_discrete, bool(outcome.num_classes))
-        return PredictionSets(ends, outcome.is_discrete, member)
+        is_float64 = float_dtype() == np.float64
+
+        def test(y: np.ndarray) -> np.ndarray:
+            with jax.enable_x64(is_float64):  # as its program was traced
+                return member(y)
+
+        return PredictionSets(ends, outcome.is_discrete, test)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,6 +186,7 @@ class SplitConformal(Conformal):
         super().__post_init__()
         check_count("num_draws", self.num_draws)
 
+    @precise
     def calibrate(self, /, *args: Argument, **kwargs: Argument) -> Self:
         """Calibrate on rows that the fit has not seen.
 
@@ -199,6 +209,7 @@ class SplitConformal(Conformal):
             warn("Many outcomes lie outside the model's support, where no set can cover them.")
         return replace(self, calibration=self._calibration(predictive, scores))
 
+    @precise
     def predict(self, /, *args: Argument, **kwargs: Argument) -> PredictionSets:
         """Find a set for each new row.
 

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_mgp.compute.precision import precise
 from numpyro_mgp.compute.runtime import float_dtype, parallel_map
 from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
-from numpyro_mgp.fits.inference_data import group_of
+from numpyro_mgp.fits.attributes import Attributes
 from numpyro_mgp.prediction.conformal import TIE, Conformal
 from numpyro_mgp.prediction.given_rows import read_fit
 from numpyro_mgp.prediction.predictive import Predictive
@@ -58,14 +59,13 @@ class FullConformal(Conformal):
     def __post_init__(self) -> None:
         super().__post_init__()
         read_fit(self.fit)
-        attrs = group_of(self.fit).attrs
-        method = attrs.get("method", "Bayes")
-        if method != "Bayes" and (method, attrs.get("engine")) != ("MGP", "PosteriorPredictive"):
+        if not (attrs := Attributes.of(self.fit)).is_posterior:
             raise ModelError(
-                f"The fit by {method} is not a Bayesian posterior, so reweighting by a row's "
+                f"The fit by {attrs.method} is not a Bayesian posterior, so reweighting by a row's "
                 "likelihood would not add that row. Use `SplitConformal`, or fit with `Bayes`."
             )
 
+    @precise
     def calibrate(self, /, *args: Argument, **kwargs: Argument) -> Self:
         """Calibrate on the fitted rows.
 
@@ -88,6 +88,7 @@ class FullConformal(Conformal):
         extra = densities, peaks, (shares / shares.sum()).astype(y.dtype)
         return replace(self, calibration=replace(calibration, extra=jax.device_put(extra)))
 
+    @precise
     def predict(self, /, *args: Argument, **kwargs: Argument) -> PredictionSets:
         """Find a set for each new row.
 

@@ -1,33 +1,76 @@
 """A fit, a model and some rows, checked against each other."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+import xarray as xr
 
+from numpyro_mgp.compute.precision import require_precision
 from numpyro_mgp.data import fingerprint
-from numpyro_mgp.data.call import Args, Call, Kwargs
+from numpyro_mgp.data.call import Args, Argument, Call, Kwargs
+from numpyro_mgp.data.columns import are_equal, columns_of
+from numpyro_mgp.data.record import GROUP, read_record, record
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.inference_data import Fit, group_of
+from numpyro_mgp.fits.attributes import Attributes
+from numpyro_mgp.fits.inference_data import Fit, from_groups, group_of, is_fit
+from numpyro_mgp.fitting.preprocessing import Rerun, hold_preprocessing
 from numpyro_mgp.jobs.draws import saved_name
 from numpyro_mgp.model.kernels import ModelOrKernel, model_of
-from numpyro_mgp.prediction.new_rows import Observed, check_new, read_rows
+from numpyro_mgp.model.traced import on_first_form
+from numpyro_mgp.prediction.new_rows import Observed, check_shared_latents, read_rows
 from numpyro_mgp.prediction.replay import Replay, Saved
 
 
+def record_arguments(fit: Fit, model: ModelOrKernel, /, *args: Argument, **kwargs: Argument) -> Fit:
+    """Give a fit the record of its arguments that this library's own fits have.
+
+    A fit from ``az.from_numpyro``, or one that version 0.2 saved, needs it to predict new
+    rows with a model that centres, scales or codes its arguments.
+
+    Args:
+        fit: InferenceData, which is left as it is.
+        model: the model that made the fit, or its kernel.
+        *args, **kwargs: the arguments that it was fitted to, with the outcomes.
+
+    Returns:
+        A copy of the fit whose ``constant_data`` group holds them.
+
+    Example:
+        >>> import arviz as az, jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(year, y=None):
+        ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+        ...     numpyro.sample("y", dist.Normal(slope * (year - year.min()), 0.1), obs=y)
+        >>> kernel, key, year = numpyro.infer.NUTS(model), jax.random.key(0), np.arange(2000, 2020)
+        >>> mcmc = numpyro.infer.MCMC(kernel, num_warmup=100, num_samples=100, progress_bar=False)
+        >>> mcmc.run(key, year, year - 2000.0)
+        >>> fit = mgp.record_arguments(az.from_numpyro(mcmc), model, year, year - 2000.0)
+        >>> drawn = mgp.predict(key, model, fit, np.array([2020, 2021]))["predictions"]["y"]
+        >>> drawn.mean(["chain", "draw"]).values.round()
+        array([20., 21.]...)
+    """
+    saved, call = read_fit(fit), Call(model_of(model), args, kwargs)
+    if saved.inputs and not fingerprint.is_part_of(call, saved.inputs):
+        raise DataError("These are not the arguments that the model was fitted to. Pass those.")
+    groups = {name: group_of(fit, name) for name in fit}
+    inputs = fingerprint.to_attr(call)
+    groups["posterior"] = groups["posterior"].assign_attrs(inputs=inputs)
+    return from_groups(groups | {GROUP: xr.Dataset(record(call))})
+
+
 def read_fit(fit: Fit) -> Saved:
-    if isinstance(fit, dict) or not hasattr(fit, "posterior"):
+    if not is_fit(fit):
         raise DataError(
             'Pass one fit as InferenceData, such as `fits["Bayes"]` or `az.from_numpyro(mcmc)`.'
         )
     posterior = group_of(fit).transpose("chain", "draw", ...)
     observed = group_of(fit, "observed_data") if "observed_data" in fit else {}
-    inputs = posterior.attrs.get("inputs")
     return Saved(
-        {str(k): np.concatenate(x.values) for k, x in posterior.data_vars.items()},
+        {saved_name(str(k)): np.concatenate(x.values) for k, x in posterior.data_vars.items()},
         {saved_name(str(k)): x.values for k, x in observed.items()},
-        inputs and json.loads(inputs),
+        Attributes.of(fit).fingerprint,
+        read_record(group_of(fit, GROUP)) if GROUP in fit else None,
     )
 
 
@@ -42,22 +85,28 @@ class GivenRows:
     def read(
         cls,
         model: ModelOrKernel,
-        saved: Saved,
+        fit: Fit,
         args: Args,
         kwargs: Kwargs,
         fresh: Collection[str] = (),
         like: fingerprint.Fingerprint | None = None,
     ) -> "GivenRows":
         """``like`` is the fingerprint of earlier rows, whose order of columns these take too."""
-        call = Call(model_of(model), args, kwargs).completed()
+        require_precision(Attributes.of(fit).stored.get("precision"))
+        saved, call = read_fit(fit), Call(model_of(model), args, kwargs).completed()
         call = fingerprint.align(fingerprint.align(call, like or {}), saved.inputs or {})
-        replay = Replay.create(call, saved, fresh)
-        if any(0 in outcome.shape for outcome in replay.outcomes.values()):
-            raise DataError("The arguments hold no rows. Pass at least one.")
+        rerun = Rerun(call, fresh)
+        if saved.record:
+            trace = hold_preprocessing(rerun, saved.record.columns, saved.points, bool(fresh))
+            replay = Replay.create(trace, rerun, saved)
+        else:
+            replay = on_first_form(call, lambda x: Replay.create(Rerun(x, fresh), rerun, saved))
         observed = read_rows(replay)
         are_fitted = _are_fitted(call, saved, observed)
         if not are_fitted:
-            check_new(replay, saved, observed)
+            check_shared_latents(replay, saved)
+        if not (are_fitted or saved.record):
+            hold_preprocessing(rerun, None, saved.points)
         return cls(replay, observed, are_fitted, call)
 
 
@@ -69,4 +118,8 @@ def _are_fitted(call: Call, saved: Saved, observed: dict[str, Observed]) -> bool
             return False
         if np.any(np.abs(site.value.ravel() - before.ravel()) > 1e-5 * np.abs(before.ravel())):
             return False
+    known = saved.record.columns if saved.record else {}
+    labels = {at: x for at, x in columns_of(call).items() if x.is_text and at in known}
+    if not all(are_equal(x, known[at]) for at, x in labels.items()):
+        return False
     return saved.inputs is None or fingerprint.is_part_of(call, saved.inputs)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import optimize, special
 
+from numpyro_mgp.compute.precision import precise
 from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.inference_data import Fit
@@ -59,6 +60,7 @@ class LabelShift:
     site: str | None = None
     source: SourceRows | None = None
 
+    @precise
     def calibrate(self, /, *args: Argument, **kwargs: Argument) -> Self:
         """Take labelled source rows, which neither fit the model nor calibrate conformal sets.
 
@@ -73,6 +75,7 @@ class LabelShift:
         source = SourceRows(_predictions(predictive)[mask], y[mask], predictive.precedent)
         return replace(self, site=predictive.site, source=source)
 
+    @precise
     def estimate(self, /, *args: Argument, **kwargs: Argument) -> ClassWeights | ExponentialTilt:
         """Estimate the weights for the population that some unlabelled rows come from.
 

@@ -12,12 +12,13 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from numpyro_mgp.compute.runtime import float_dtype
-from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.tracing.dependence import SEVERAL, Dependence
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError
-from numpyro_mgp.model.probe import SEVERAL, carry, decode, encode
+from numpyro_mgp.fitting.preprocessing import ModelTrace
 from numpyro_mgp.model.sites import log_jacobian, read_site
-from numpyro_mgp.prediction.replay import ModelTrace, Replay, given_outcome, log_density
+from numpyro_mgp.prediction.replay import Replay, given_outcome, log_density
 
 _MAX_STEPS = 50
 _STEP_LENGTHS = 4.0 ** -np.arange(6)
@@ -65,29 +66,21 @@ class LocalLatents:
         for name in replay.factors:
             terms[name] = read_site(trace[name]).log_prob()
         for name, outcome in replay.outcomes.items():
-            site, y, point = given_outcome(trace[name], outcome)
-            seen = site.mask & ~jnp.isnan(y).reshape(*site.shape, -1).any(-1)
-            usable = seen.reshape(site.shape + (1,) * len(outcome.event_shape))
-            found = log_density(site, jnp.where(usable & (not everywhere), y, point))
-            scale = 1 if site.scale is None else site.scale
-            terms[name] = found if everywhere else jnp.where(seen, scale * found, 0)
+            given = given_outcome(trace[name], outcome)
+            found = log_density(given.site, given.point if everywhere else given.filled)
+            scale = 1 if given.site.scale is None else given.site.scale
+            terms[name] = found if everywhere else jnp.where(given.is_seen, scale * found, 0)
         return terms
 
     @cached_property
     def owners(self) -> dict[str, np.ndarray]:
         """The group of each term, or -1 for one that no local latent moves."""
-        values, rng = self.replay.take(0), np.random.default_rng(0)
-        z, jitter = (rng.uniform(x, 2 * x, self.shape).astype(float_dtype()) for x in (0.1, 1))
-        program = Program.trace(lambda values, z: self.terms(values, z, True), values, z)
-        shapes = program.shapes
-
-        def reach(groups: np.ndarray) -> np.ndarray:
-            return (
-                np.nan_to_num(run(program, values, z, groups[:, None] * jitter, how=_slopes)) != 0
-            )
-
+        (count, size), values = self.shape, self.replay.take(0)
+        z = jax.ShapeDtypeStruct(self.shape, float_dtype())
+        program = Program.trace(lambda values, z: self.terms(values, z, True), values, z).fold()
+        dependence = Dependence.of(program, program.graph.inputs[-1:])
+        flat, shapes = dependence.output_owners(np.arange(count).repeat(size)), program.shapes
         stops = np.cumsum([x.size for x in shapes.values()])
-        flat = decode(carry(reach, encode(np.arange(len(z)), len(z)), stops[-1]))
         owners = {
             k: x.reshape(shapes[k].shape)
             for k, x in zip(shapes, np.split(flat, stops[:-1]), strict=True)
@@ -130,10 +123,6 @@ class LocalLatents:
 
 def _pick(options: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(options, index[None, :, None], 0)[0]
-
-
-def _slopes(program: Program, values: Tree, z: jax.Array, tangent: jax.Array) -> jax.Array:
-    return jax.jvp(lambda z: ravel_pytree(program(values, z))[0], (z,), (tangent,))[1]
 
 
 def _modes(

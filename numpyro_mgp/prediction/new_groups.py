@@ -7,16 +7,18 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
+from numpyro_mgp.compute.precision import precise
 from numpyro_mgp.compute.seeds import KEY, Seed, as_key
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import DataError, ModelError, warn
 from numpyro_mgp.fits.inference_data import Fit
+from numpyro_mgp.fitting.means import mean_of
 from numpyro_mgp.jobs.draws import Draws, saved_name
 from numpyro_mgp.model.kernels import ModelOrKernel
-from numpyro_mgp.model.sites import mean_of, read_site
-from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
+from numpyro_mgp.model.sites import read_site
+from numpyro_mgp.prediction.given_rows import GivenRows
 from numpyro_mgp.prediction.local_latents import LocalLatents
 from numpyro_mgp.prediction.predict import deterministic, for_each_draw, labelled, outcomes
 
@@ -59,6 +61,7 @@ class NewGroups:
     _: KW_ONLY
     update: bool = False
 
+    @precise
     def predict(self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument) -> Fit:
         """Simulate the new groups' latents and outcomes, once for each of the fit's draws.
 
@@ -76,7 +79,7 @@ class NewGroups:
         """
         seed = Seed.from_key(rng_key)
         names = [self.local] if isinstance(self.local, str) else self.local
-        rows = GivenRows.read(self.model, read_fit(self.fit), args, kwargs, names)
+        rows = GivenRows.read(self.model, self.fit, args, kwargs, names)
         replay, latents = rows.replay, LocalLatents(rows.replay)
         if not replay.local:
             raise ModelError(
@@ -84,10 +87,7 @@ class NewGroups:
                 f"among {list(replay.draws)}."
             )
         owners = latents.owners
-        seen = {
-            name: site.mask & ~np.isnan(site.value).reshape(*site.mask.shape, -1).any(-1)
-            for name, site in rows.observed.items()
-        }
+        seen = {name: site.is_seen for name, site in rows.observed.items()}
         informed = any((owners[name][x] >= 0).any() for name, x in seen.items()) or any(
             (owners[name] >= 0).any() for name in replay.factors
         )

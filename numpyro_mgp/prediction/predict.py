@@ -5,19 +5,23 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from numpyro_mgp.compute.precision import precise
 from numpyro_mgp.compute.seeds import Seed, key_data
 from numpyro_mgp.compute.tracing import Program, map_in_batches
 from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import check_memory
+from numpyro_mgp.fits.attributes import Attributes
 from numpyro_mgp.fits.inference_data import Coords, Dims, Fit, group_of, to_inference_data
+from numpyro_mgp.fitting.preprocessing import ModelTrace
 from numpyro_mgp.jobs.draws import Draws, saved_name
 from numpyro_mgp.model.kernels import ModelOrKernel
 from numpyro_mgp.model.sites import read_site, simulate
-from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
-from numpyro_mgp.prediction.replay import ModelTrace, Replay
+from numpyro_mgp.prediction.given_rows import GivenRows
+from numpyro_mgp.prediction.replay import Replay
 
 
+@precise
 def predict(
     rng_key: jax.Array, model: ModelOrKernel, fit: Fit, /, *args: Argument, **kwargs: Argument
 ) -> Fit:
@@ -49,8 +53,7 @@ def predict(
         >>> drawn.mean(["chain", "draw"]).values.round()
         array([2., 4.]...)
     """
-    seed, saved = Seed.from_key(rng_key), read_fit(fit)
-    rows = GivenRows.read(model, saved, args, kwargs)
+    seed, rows = Seed.from_key(rng_key), GivenRows.read(model, fit, args, kwargs)
     replay = rows.replay
     observed = {k: x.value for k, x in rows.observed.items() if not np.isnan(x.value).all()}
     dims, coords = {}, {}
@@ -113,8 +116,7 @@ def labelled(
             )
             drawn[name] = np.where(usable, drawn[name], np.nan)
     plates = {name: outcome.plates for name, outcome in rows.replay.outcomes.items()}
-    posterior = group_of(fit)
-    attrs = {k: x for k, x in posterior.attrs.items() if k == "method"} | dict(rest.attrs)
+    attrs = {**Attributes.of(fit).only("method"), **rest.attrs}
     draws = Draws(
         drawn,
         observed_data=rest.observed_data,
@@ -122,4 +124,4 @@ def labelled(
         attrs=attrs,
         tables=rest.tables,
     )
-    return to_inference_data(draws, posterior.sizes["chain"], coords, dims, group)
+    return to_inference_data(draws, group_of(fit).sizes["chain"], coords, dims, group)

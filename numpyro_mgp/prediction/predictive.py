@@ -15,14 +15,17 @@ from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Args, Kwargs
-from numpyro_mgp.data.fingerprint import Fingerprint, fingerprint, is_numeric
+from numpyro_mgp.data.columns import columns_of
+from numpyro_mgp.data.fingerprint import Fingerprint, fingerprint
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.fits.inference_data import Fit
+from numpyro_mgp.fitting.means import mean_of
+from numpyro_mgp.fitting.preprocessing import ModelTrace
 from numpyro_mgp.model.kernels import ModelOrKernel
-from numpyro_mgp.model.sites import mean_of, read_site, simulate
-from numpyro_mgp.prediction.given_rows import GivenRows, read_fit
+from numpyro_mgp.model.sites import read_site, simulate
+from numpyro_mgp.prediction.given_rows import GivenRows
 from numpyro_mgp.prediction.predict import for_each_draw
-from numpyro_mgp.prediction.replay import NO_KEY, ModelTrace, OutcomeInfo, Replay, log_density
+from numpyro_mgp.prediction.replay import NO_KEY, OutcomeInfo, Replay, log_density
 
 _PER_DRAW = 2  # simulated outcomes, which share the cost of running the model
 _BLOCK = 2**19  # the terms that one step of a sum over draws holds
@@ -44,7 +47,7 @@ class Predictive:
     def read(
         cls, model: ModelOrKernel, fit: Fit, args: Args, kwargs: Kwargs, precedent: Precedent
     ) -> "Predictive":
-        rows = GivenRows.read(model, read_fit(fit), args, kwargs, like=precedent.inputs)
+        rows = GivenRows.read(model, fit, args, kwargs, like=precedent.inputs)
         replay, site = rows.replay, precedent.site
         sizes = {name: np.prod(x.shape + x.event_shape) for name, x in replay.outcomes.items()}
         # A smaller observed site beside the outcome states a prior.
@@ -60,8 +63,13 @@ class Predictive:
                 f"Site '{site}' has several values in each row, and a conformal set is for one. "
                 "Give each outcome a site of its own, or use `predict`."
             )
-        arrays = filter(is_numeric, jax.tree.leaves(replay.call.arguments))
-        lengths = {len(x) for x in arrays} - {1}
+        if outcome.is_censored:
+            raise ModelError(
+                f"Site '{site}' is censored, so its values are not all outcomes, and sets that "
+                "were calibrated on them would cover too few. Use `predict` for the model's own "
+                "intervals, or a model without censoring for a sample that was followed to the end."
+            )
+        lengths = {n for x in columns_of(rows.given).values() for n in x.values.shape[:1]} - {1}
         for name, shape in replay.factors.items():
             if shape and shape[0] in lengths:
                 raise ModelError(
@@ -98,7 +106,7 @@ class Predictive:
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The observed outcomes, and which of them no mask hides."""
-        y, mask, _ = (x.ravel() for x in self.rows.observed[self.site])
+        y, mask = (np.ravel(x) for x in self.rows.observed[self.site][:2])
         if not self.outcome.is_given:
             raise DataError(f"Site '{self.site}' is not observed. Pass these rows' outcomes.")
         if (bad := mask & ~np.isfinite(y)).any():

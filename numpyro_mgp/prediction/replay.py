@@ -1,8 +1,8 @@
 """Run a model on any rows, with its parameters set to a fit's draws."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,16 @@ import numpyro.distributions as dist
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import KEY, as_key
 from numpyro_mgp.compute.tracing import Program
-from numpyro_mgp.data.call import Call
+from numpyro_mgp.compute.trees import Array, Tree
+from numpyro_mgp.data.fingerprint import Fingerprint
+from numpyro_mgp.data.record import Record
 from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.fitting.means import parts_of
+from numpyro_mgp.fitting.preprocessing import ModelTrace, Point, Rerun, TraceFn
 from numpyro_mgp.jobs.draws import saved_name
 from numpyro_mgp.model.site_tables import plate_names
-from numpyro_mgp.model.sites import Message, Site, is_latent, read_site, run_model
-from numpyro_mgp.model.traced import on_first_form
+from numpyro_mgp.model.sites import Message, Site, is_latent, read_site
 
-ModelTrace = dict[str, Message]
 NO_KEY = np.zeros(2, np.uint32)  # for a program whose result is not random
 
 
@@ -28,7 +30,15 @@ class Saved(NamedTuple):
 
     draws: Mapping[str, np.ndarray]  # with one draw in each row
     observed: Mapping[str, np.ndarray]
-    inputs: Mapping[str, Any] | None  # its `fingerprint`, if this library made it
+    inputs: Fingerprint | None  # these two, if this library made it
+    record: Record | None
+
+    @property
+    def points(self) -> list[Point]:
+        """The first draw and the last."""
+        names = [name for name in self.draws if name not in self.observed]
+        draws = ({name: _in_precision(self.draws[name][i]) for name in names} for i in (0, -1))
+        return [Point(values, {}, NO_KEY) for values in draws]
 
 
 class OutcomeInfo(NamedTuple):
@@ -39,6 +49,7 @@ class OutcomeInfo(NamedTuple):
     num_classes: int  # 0 unless it has a fixed list of values
     plates: Mapping[int, str]
     is_scaled: bool
+    is_censored: bool
 
 
 class LocalSite(NamedTuple):
@@ -48,48 +59,78 @@ class LocalSite(NamedTuple):
 
 @dataclass(frozen=True)
 class Replay:
-    call: Call
-    draws: Mapping[str, np.ndarray]  # of the latent sites that the fit supplies
-    outcomes: Mapping[str, OutcomeInfo]
-    factors: Mapping[str, tuple[int, ...]]
-    local: Mapping[str, LocalSite]  # the latent sites that are drawn anew
+    trace_fn: TraceFn
+    draws: dict[str, np.ndarray]  # of the latent sites that the fit supplies
+    outcomes: dict[str, OutcomeInfo]
+    factors: dict[str, tuple[int, ...]]
+    local: dict[str, LocalSite]  # the latent sites that are drawn anew
 
     @classmethod
-    def create(cls, call: Call, saved: Saved, fresh: Collection[str] = ()) -> "Replay":
-        """``fresh`` names the plates or sites whose latents are not taken from the fit."""
-        return on_first_form(call, lambda form: _inspect(form, saved, fresh))
+    def create(cls, trace_fn: TraceFn, rerun: Rerun, saved: Saved) -> "Replay":
+        """``rerun`` says which latents are not taken from the fit."""
+        replay, point = cls(trace_fn, {}, {}, {}, {}), saved.points[0]
+
+        def read(point: Point) -> None:
+            for msg in trace_fn(point._replace(key=as_key(point.key))).values():
+                if msg["type"] == "sample":
+                    replay._add(msg, rerun, point, saved)
+
+        jax.eval_shape(read, point)
+        if not replay.outcomes:
+            raise ModelError(
+                "The model has no outcome with a distribution to predict from. A loss or a "
+                "`factor` defines none; write it as `numpyro.sample(name, distribution, obs=y)`."
+            )
+        if not replay.draws:
+            raise DataError(
+                f"The fit has {list(saved.draws)}, and none is a latent site of this model. "
+                "Pass the model that made the fit."
+            )
+        if any(0 in outcome.shape for outcome in replay.outcomes.values()):
+            raise DataError("The arguments hold no rows. Pass at least one.")
+        return replay
+
+    def _add(self, msg: Message, rerun: Rerun, point: Point, saved: Saved) -> None:
+        name, stored = msg["name"], saved_name(msg["name"])
+        if rerun.is_shared(msg, point):
+            self.draws[stored] = _in_precision(saved.draws[stored])
+            return
+        site, is_unknown = read_site(msg), is_latent(msg) and stored not in saved.observed
+        if isinstance(site.base, dist.Unit):
+            self.factors[name] = site.shape
+        elif is_unknown and rerun.is_fresh(msg):
+            dims = [frame.dim for frame in msg["cond_indep_stack"] if frame.name in rerun.fresh]
+            axis = len(site.shape) - site.event_ndim + dims[0] if dims else 0
+            self.local[name] = _local(name, site, axis)
+        elif is_unknown and saved.observed:
+            raise DataError(
+                f"The fit has no draws of site '{name}'. Pass the model that made the fit, or use "
+                "`NewGroups` if the site belongs to groups that the fit has not seen."
+            )
+        else:
+            self.outcomes[name] = _outcome(msg, site)
 
     @property
     def num_draws(self) -> int:
         return len(next(iter(self.draws.values()), ()))
 
-    def take(self, index: Any) -> dict[str, np.ndarray]:
+    def take(self, index: int | np.ndarray) -> dict[str, np.ndarray]:
         return {name: values[index] for name, values in self.draws.items()}
 
     def trace(
-        self, values: Any, key: jax.Array, free: Mapping[str, Any] | None = None
+        self, values: Tree, key: jax.Array, free: Mapping[str, Array] | None = None
     ) -> ModelTrace:
         """``free`` sets local sites on the unconstrained scale; the rest are drawn."""
+        return self.trace_fn(Point(values, free or {}, key))
 
-        def substitute_fn(msg: Message) -> Any:
-            if is_latent(msg) and free and msg["name"] in free:
-                return dist.biject_to(msg["fn"].support)(free[msg["name"]])
-            return values.get(msg["name"]) if is_latent(msg) else None
-
-        return run_model(self.call, substitute_fn, key)
-
-    def program(self, fn: Callable[..., Any], *more: Any) -> Program:
+    def program(self, fn: Callable[..., Tree], *more: Tree) -> Program:
         """The program of ``fn(trace, key, *more)``, which takes one draw, a key and ``more``."""
 
-        def apply(values: Any, key: Any, *more: Any) -> Any:
+        def apply(values: Tree, key: jax.Array, *more: Tree) -> Tree:
             first, second = jax.random.split(as_key(key))
             return fn(self.trace(values, first), second, *more)
 
         return Program.trace(apply, self.take(0), KEY, *more)
-
-    def with_arguments(self, change: Callable[[Any], Any]) -> "Replay":
-        args, kwargs = jax.tree.map(change, (self.call.args, dict(self.call.kwargs)))
-        return replace(self, call=replace(self.call, args=args, kwargs=kwargs))
 
 
 def log_density(site: Site, value: jax.Array) -> jax.Array:
@@ -102,70 +143,30 @@ def log_density(site: Site, value: jax.Array) -> jax.Array:
     return jnp.broadcast_to(jnp.where(inside, terms, -jnp.inf), site.shape)
 
 
-def given_outcome(msg: Message, outcome: OutcomeInfo) -> tuple[Site, jax.Array, jax.Array]:
-    """The site, its values or NaN for those not given, and points that can stand in for them."""
+class GivenOutcome(NamedTuple):
+    site: Site
+    value: jax.Array  # NaN where none was given
+    point: jax.Array  # of the support, which can stand in for a value
+    is_seen: jax.Array  # whether a term has a whole value, which no mask hides
+
+    @property
+    def filled(self) -> jax.Array:
+        """The values that are seen, and the point for the rest."""
+        seen = self.is_seen.reshape(self.site.shape + (1,) * self.site.base.event_dim)
+        return jnp.where(seen, self.value, self.point)
+
+
+def given_outcome(msg: Message, outcome: OutcomeInfo) -> GivenOutcome:
     site, shape = read_site(msg), outcome.shape + outcome.event_shape
-    value = jnp.asarray(msg["value"] if outcome.is_given else np.nan, float)
-    return site, jnp.broadcast_to(value, shape), site.base.support.feasible_like(jnp.ones(shape))
+    value = jnp.broadcast_to(
+        jnp.asarray(msg["value"] if outcome.is_given else np.nan, float), shape
+    )
+    is_seen = site.mask & ~jnp.isnan(value).reshape(*site.shape, -1).any(-1)
+    return GivenOutcome(site, value, site.base.support.feasible_like(jnp.ones(shape)), is_seen)
 
 
-def _inspect(call: Call, saved: Saved, fresh: Collection[str]) -> Replay:
-    draws: dict[str, np.ndarray] = {}
-    outcomes, factors, local = {}, {}, {}
-
-    def axis_of(msg: Message, ndim: int) -> int | None:
-        frames = [frame for frame in msg["cond_indep_stack"] if frame.name in fresh]
-        return ndim + frames[0].dim if frames else 0 if msg["name"] in fresh else None
-
-    def substitute_fn(msg: Message) -> Any:
-        if not is_latent(msg) or saved_name(name := msg["name"]) in saved.observed:
-            return None
-        values = saved.draws.get(name, saved.draws.get(saved_name(name)))
-        if axis_of(msg, 0) is not None or (values is None and not saved.observed):
-            return None
-        draws[name] = _checked(msg, values)
-        return jnp.asarray(draws[name][0])
-
-    def read() -> None:
-        for name, msg in run_model(call, substitute_fn, 0).items():
-            if msg["type"] != "sample" or name in draws:
-                continue
-            site = read_site(msg)
-            axis = axis_of(msg, len(site.shape) - site.event_ndim)
-            if isinstance(site.base, dist.Unit):
-                factors[name] = site.shape
-            elif is_latent(msg) and axis is not None and saved_name(name) not in saved.observed:
-                local[name] = _local(name, site, axis)
-            else:
-                outcomes[name] = _outcome(msg, site)
-
-    jax.eval_shape(read)
-    if not outcomes:
-        raise ModelError(
-            "The model has no outcome with a distribution to predict from. A loss or a "
-            "`factor` defines none; write it as `numpyro.sample(name, distribution, obs=y)`."
-        )
-    if not draws:
-        raise DataError(
-            f"The fit has {list(saved.draws)}, and none is a latent site of this model. "
-            "Pass the model that made the fit."
-        )
-    return Replay(call, draws, outcomes, factors, local)
-
-
-def _checked(msg: Message, values: np.ndarray | None) -> np.ndarray:
-    name, shape = msg["name"], msg["kwargs"]["sample_shape"] + msg["fn"].shape()
-    if values is None:
-        raise DataError(
-            f"The fit has no draws of site '{name}'. Pass the model that made the fit, or use "
-            "`NewGroups` if the site belongs to groups that the fit has not seen."
-        )
-    if values.shape[1:] != shape:
-        raise DataError(
-            f"Site '{name}' has shape {shape} for these arguments, but {values.shape[1:]} in "
-            "the fit. Pass the columns that the fit had, or use `NewGroups` for new groups."
-        )
-    return values.astype(float_dtype()) if values.dtype.kind == "f" else values
+def _in_precision(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values, float_dtype() if values.dtype.kind == "f" else values.dtype)
 
 
 def _local(name: str, site: Site, axis: int) -> LocalSite:
@@ -185,6 +186,7 @@ def _outcome(msg: Message, site: Site) -> OutcomeInfo:
         classes = base.probs.shape[-1]
     plates = plate_names(msg, len(site.shape) - site.event_ndim)
     flags = msg["is_observed"], base.support.is_discrete
+    is_censored = any("Censored" in type(part).__name__ for part in parts_of(base))
     return OutcomeInfo(
-        site.shape, base.event_shape, *flags, classes, plates, site.scale is not None
+        site.shape, base.event_shape, *flags, classes, plates, site.scale is not None, is_censored
     )

@@ -207,3 +207,12 @@ def test_calls_out_of_turn():
         mgp.SplitConformal(linear, POINT).predict(X)
     with pytest.raises(mgp.DataError, match="not the rows"):
         mgp.FullConformal(linear, conjugate_fit(X[:50], Y[:50])).calibrate(X[50:100], Y[50:100])
+
+
+def test_censored_outcomes_are_refused():
+    def model(censored, y=None):
+        time = dist.Exponential(numpyro.sample("rate", dist.Exponential()))
+        numpyro.sample("y", dist.RightCensoredDistribution(time, censored), obs=y)
+
+    with pytest.raises(mgp.ModelError, match="is censored"):
+        mgp.SplitConformal(model, fit_of({"rate": [1.0] * 4})).calibrate(Y > 0, np.abs(Y))
