@@ -66,7 +66,7 @@ def coverage(
     Returns:
         By (method, parameter): ``coverage``, ``length`` and ``bias``, each with a standard
         error ``_se``, and the median ``seconds`` of a fit. If `compare` fell back to another
-        engine, a last column, ``note``, marks the copied fits and says how often it did.
+        engine or left a fit out, a last column, ``note``, says which and how often.
 
     Example:
         >>> import jax, numpyro_mgp as mgp
@@ -99,17 +99,18 @@ def coverage(
         groups = table.groupby(names[:2], sort=False)
         summaries = {"": groups[_MEASURES].mean(), "_se": groups[_MEASURES].sem()}
         columns = {m + suffix: x[m] for m in _MEASURES for suffix, x in summaries.items()}
-        others = {"seconds": groups["seconds"].median(), "note": groups["note"].agg(_tally)}
-        table = pd.DataFrame(columns | others)
+        notes = groups["note"].agg(_tally, num_replications)
+        table = pd.DataFrame({**columns, "seconds": groups["seconds"].median(), "note": notes})
     if table["note"].eq("").all():
         del table["note"]
     table.attrs["prob"] = prob
     return table
 
 
-def _tally(notes: pd.Series) -> str:
-    counts = notes[notes != ""].value_counts()
-    return "; ".join(f"{note} in {count} of {len(notes)}" for note, count in counts.items())
+def _tally(notes: pd.Series, total: int) -> str:
+    """A mean that is partly of copies, or of only some replications, says so."""
+    counts = {**notes[notes != ""].value_counts(), "missing": total - len(notes)}
+    return "; ".join(f"{note} in {count} of {total}" for note, count in counts.items() if count)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def check_labels(sampler: Sampler, coords: Coords | None, dims: Dims | None) -> 
     """Refuse, before any sampling, names and labels that its draws could not be given."""
     if outline := getattr(sampler, "outline", None):
         labeller = Labeller.create(outline, coords, dims)
-        for group in "posterior", "observed_data":
+        for group in _GROUPS:
             _dataset(outline, group, labeller, 1)
 
 

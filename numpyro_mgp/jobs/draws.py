@@ -40,10 +40,14 @@ class Draws:
         observed_data: Mapping[str, np.ndarray],
         plates: Mapping[str, Mapping[int, str]],
         coords: Mapping[str, Any] | None = None,
+        log_likelihood: Mapping[str, jax.ShapeDtypeStruct] | None = None,
     ) -> "Draws":
         """No draws yet, of variables with these shapes, so that labels can be checked early."""
-        posterior = {name: np.empty((0, *x.shape)) for name, x in shapes.items()}
-        return cls(posterior, observed_data=observed_data, plates=plates, coords=coords or {})
+        posterior, terms = (
+            {name: np.empty((0, *x.shape)) for name, x in group.items()}
+            for group in (shapes, log_likelihood or {})
+        )
+        return cls(posterior, {}, terms, observed_data, plates, coords=coords or {})
 
     def without_role(self, role: str) -> "Draws":
         hidden = {name for name, attrs in self.variable_attrs.items() if attrs.get("role") == role}

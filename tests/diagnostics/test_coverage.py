@@ -36,11 +36,11 @@ def test_a_study_matches_students_t():
 
 
 def test_a_study_says_how_often_it_fell_back():
-    runs = [compared(), fallen_back(), fallen_back()]
+    runs = [{name: compared()[name] for name in ("Bayes", "MGP")}, fallen_back(), fallen_back()]
     method = SimpleNamespace(run=lambda key: runs.pop())
     table = mgp.coverage(KEY, {"all": method}, lambda key: ((), {}, {"sigma": 1.0}), 3)
     note = "PosteriorPredictive: a copy of Bayes in 2 of 3"
-    assert list(table["note"][:3]) == ["", "", note]
+    assert list(table["note"][:3]) == ["", "missing in 1 of 3", note]
     assert note in mgp.plot_coverage(table).axes[0].get_yticklabels()[2].get_text()
     plt.close("all")
 

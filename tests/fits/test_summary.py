@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import xarray as xr
-from helpers import draws
+from helpers import KEY, draws
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from synthetic import NAMES, bagged_fit, compared, fallen_back
