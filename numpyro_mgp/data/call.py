@@ -1,5 +1,6 @@
 """A model with its arguments, and data as users hold it turned into arrays."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -137,8 +138,12 @@ def map_items(fn: Callable[[Argument], Argument], value: Argument) -> Argument:
 
     Unlike `jax.tree.map`, this keeps the order of a dict, on which a model may depend.
     """
-    if type(value) is dict:
-        return {key: map_items(fn, item) for key, item in value.items()}
+    if isinstance(value, dict) and not isinstance(value, FrameColumns):
+        mapped = copy.copy(value)
+        for key, item in value.items():
+            if (new := map_items(fn, item)) is not item:
+                mapped[key] = new
+        return mapped
     if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
         return getattr(value, "_make", tuple)(map_items(fn, item) for item in value)
     if type(value) is list and not is_grid(value):

@@ -51,7 +51,8 @@ def forms(call: Call) -> Iterator[Call]:
         )
         for frame in (_kept, as_arrays, FrameColumns.of)
     )
-    choices = chain([(_kept,) * len(items)], islice(_mixtures(options), _MAX_MIXTURES), every)
+    given = tuple(_kept if _kept in own else own[0] for own in options)
+    choices = chain([given], islice(_mixtures(options), _MAX_MIXTURES), every)
     for choice in dict.fromkeys(choices):
         yield (form := _with_items(call, list(map(converted, range(len(items)), choice))))
         moved = form.map(device_item)
@@ -75,8 +76,10 @@ def _conversions(item: Argument, rows: int) -> list[Conversion]:
     """The likeliest first: what has a value for each row is data, and the rest is settings."""
     if is_frame(item):
         return [_kept, as_arrays, FrameColumns.of]
+    if isinstance(item, np.ma.MaskedArray):
+        return [_array]  # JAX refuses one, or else drops its mask
     if isinstance(item, np.ndarray):
-        return [_array, _kept] if np.ma.isMaskedArray(item) or item.dtype == object else [_kept]
+        return [_array, _kept] if item.dtype == object else [_kept]
     if not is_series(item) and not is_grid(item):
         return [_kept]
     by_label: list[Conversion] = [_Lookup] if has_labels(item) else []

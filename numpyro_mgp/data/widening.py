@@ -1,7 +1,9 @@
 """Arguments in 64 bits, in which the model's arithmetic on them does not wrap or round."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -18,30 +20,32 @@ from numpyro_mgp.data.call import (
     like,
 )
 
+Result = TypeVar("Result")
+
 _EXACT = 2**53  # up to which float64 holds every integer
 
 
-def in_fullest_precision(call: Call, large: int) -> Iterator[Call]:
-    """The call in float64 and int64 if JAX is set to them, and then less and less converted.
+def on_widest(call: Call, attempt: Callable[[Call], Result], large: int) -> Result:
+    """Try the call in float64 and int64 if JAX is set to them, and then less and less converted.
 
     At first, integer arrays that reach ``large`` become floats, since NumPy wraps their powers
     too. A model may reject that, as for indices, or any float64, as for a loop's float32 state.
     """
     if float_dtype() != np.float64:
-        yield call
-        return
+        return attempt(call)
     # JAX may hold 32-bit copies of the arrays, which it would not use for views of them.
     call = call.map(lambda x: x.view() if type(x) is np.ndarray else x)
     for limit in (large, np.inf):
         wide = call.map(partial(_widened, limit))
         if any(a is not b for a, b in zip(call.items, wide.items, strict=True)):
-            yield wide
-    yield call
+            with suppress(Exception):
+                return attempt(wide)
+    return attempt(call)
 
 
 def largest_integer(values: np.ndarray) -> int:
     is_integer = isinstance(values.dtype, np.dtype) and values.dtype.kind in "iu" and values.size
-    is_raw_key = values.dtype == np.uint32 and values.shape[-1:] == (2,)
+    is_raw_key = is_integer and values.dtype == np.uint32 and values.shape[-1:] == (2,)
     if not is_integer or is_raw_key:
         return 0
     values = np.asarray(values)

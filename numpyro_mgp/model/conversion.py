@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 import jax
@@ -13,7 +12,7 @@ from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.data.ambiguity import AmbiguityError, watched
 from numpyro_mgp.data.call import Call, as_arrays, columns_in
 from numpyro_mgp.data.forms import forms
-from numpyro_mgp.data.widening import in_fullest_precision, largest_integer
+from numpyro_mgp.data.widening import largest_integer, on_widest
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.sites import Message, is_latent, prior_mean, run_model
 
@@ -38,7 +37,7 @@ def first_form(call: Call, attempt: Callable[[Call], Result]) -> Result:
     errors: list[Exception] = []
     for form in forms(call):
         try:
-            result = _widest(form, attempt)
+            result = on_widest(form, attempt, _CUBE_WRAPS)
             check_unambiguous(call, form)
             return result
         except PrecisionError:
@@ -49,14 +48,6 @@ def first_form(call: Call, attempt: Callable[[Call], Result]) -> Result:
             errors.append(error)
     # The error for the arguments as given may only be that they are not arrays.
     raise _explained(call, errors[1:] + errors[:1])
-
-
-def _widest(form: Call, attempt: Callable[[Call], Result]) -> Result:
-    *wide, plain = in_fullest_precision(form, _CUBE_WRAPS)
-    for call in wide:
-        with suppress(Exception):
-            return attempt(call)
-    return attempt(plain)
 
 
 def check_unambiguous(given: Call, form: Call) -> None:

@@ -1,6 +1,7 @@
 """NumPyro's own log density in float64, against which ours is checked."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,20 +13,25 @@ from numpyro.primitives import Messenger
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.data.call import Call
-from numpyro_mgp.data.widening import in_fullest_precision
+from numpyro_mgp.data.forms import forms
+from numpyro_mgp.data.widening import largest_integer, on_widest
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.conversion import check_unambiguous
+from numpyro_mgp.model.negative_binomial import NegativeBinomial
 from numpyro_mgp.model.numpyro_internals import log_densities
 from numpyro_mgp.model.site_tables import Latent, unravel
 from numpyro_mgp.model.sites import FixedParams, Message, read_site
 
 _FOURTH_POWER_WRAPS = 2**15  # in int64, nearly
+# In float64 these give other random numbers, or pass types that their functions do not expect.
+_TIED_TO_PRECISION = ("random_bits", "random_gamma", "pure_callback", "io_callback", "ffi_call")
 
 
 @dataclass(frozen=True)
 class Reference:
     program: Program  # position -> each site's log density, and the Jacobians
     dtype: np.dtype  # float64, unless the model runs only in float32
+    largest_integer: int  # in the arrays that the model hands to JAX
 
     def at(self, positions: np.ndarray) -> list[dict[str, np.ndarray]]:
         with jax.enable_x64(self.dtype == np.float64):
@@ -38,7 +44,10 @@ class _ArrayOutcomes(Messenger):
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "sample" and msg["is_observed"]:
-            msg["given"], msg["value"] = msg["value"], read_site(msg).value
+            site = read_site(msg)
+            msg["given"], msg["value"] = msg["value"], site.value
+            if isinstance(site.base, NegativeBinomial):  # NumPyro's takes seconds to compile
+                msg["fn"], msg["scale"] = site.base.expand(site.shape).mask(site.mask), site.scale
 
     def postprocess_message(self, msg: Message) -> None:
         if "given" in msg:
@@ -47,23 +56,34 @@ class _ArrayOutcomes(Messenger):
 
 def trace_reference(given: Call, form: Call, latents: Mapping[str, Latent]) -> Reference:
     """On the arguments as given if NumPyro can run them, and otherwise on our form of them."""
-    size, failure = max(at.index.stop for at in latents.values()), None
-    for call in (replace(given, params=form.params), form):
-        for dtype in dict.fromkeys([np.dtype(np.float64), float_dtype()]):
-            with jax.enable_x64(dtype == np.float64):
-                for variant in in_fullest_precision(call, _FOURTH_POWER_WRAPS):
-                    try:
-                        density = partial(_log_densities, variant, latents)
-                        program = Program.trace(density, jax.ShapeDtypeStruct((size,), dtype))
-                        if call is not form:
-                            check_unambiguous(call, call)
-                        return Reference(program, dtype)
-                    except Exception as error:
-                        failure = error
-    raise ModelError(
-        f"NumPyro cannot compute this model's log density ({failure!r:.200}). Make the model "
-        "run under `MCMC(NUTS(model))`."
-    ) from failure
+    untouched = replace(next(forms(given)), params=form.params)
+    with suppress(Exception):
+        reference = _in_best_precision(untouched, latents)
+        check_unambiguous(untouched, untouched)
+        return reference
+    try:
+        return _in_best_precision(form, latents)
+    except Exception as error:
+        raise ModelError(
+            f"NumPyro cannot compute this model's log density ({error!r:.200}). Make the model "
+            "run under `MCMC(NUTS(model))`."
+        ) from error
+
+
+def _in_best_precision(call: Call, latents: Mapping[str, Latent]) -> Reference:
+    def trace(form: Call) -> Program:
+        size = max(at.index.stop for at in latents.values())
+        position = jax.ShapeDtypeStruct((size,), float_dtype())
+        return Program.trace(partial(_log_densities, form, latents), position)
+
+    native, largest = float_dtype(), 0
+    with suppress(Exception), jax.enable_x64():
+        program = on_widest(call, trace, _FOURTH_POWER_WRAPS)
+        largest = max((largest_integer(x) for x in program.data if x.ndim), default=0)
+        names = {inner.primitive.name for op in program.graph.ops for inner in op.walk()}
+        if native == np.float64 or names.isdisjoint(_TIED_TO_PRECISION):
+            return Reference(program, float_dtype(), largest)
+    return Reference(trace(call), native, largest)
 
 
 def _log_densities(

@@ -4,7 +4,6 @@ import numpy as np
 
 from numpyro_mgp.compute.precision import PrecisionError
 from numpyro_mgp.compute.runtime import float_dtype
-from numpyro_mgp.data.widening import largest_integer
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.model.traced import TracedModel
@@ -21,10 +20,9 @@ def _is_coarser(model: TracedModel) -> bool:
 
 def check_integers(model: TracedModel) -> None:
     """JAX wraps a NumPy integer that it cuts to 32 bits, and in float64 it cuts none."""
-    if model.reference and _is_coarser(model):
-        arrays = (x for x in model.reference.program.data if x.ndim and x.dtype == np.int64)
-        if max(map(largest_integer, arrays), default=0) > np.iinfo(np.int32).max:
-            raise PrecisionError("The model uses integers beyond 32 bits.")
+    largest = model.reference.largest_integer if model.reference else 0
+    if float_dtype() != np.float64 and largest > np.iinfo(np.int32).max:
+        raise PrecisionError("The model uses integers beyond 32 bits.")
 
 
 def check_finite(model: TracedModel, position: np.ndarray) -> None:

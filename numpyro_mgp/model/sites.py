@@ -25,6 +25,8 @@ Message = dict[str, Any]
 # Gives a site's value, or None to leave it to be drawn.
 LatentFn = Callable[[Message], Array | None]
 
+_HANDLER_MASK = "masked_by_handler"
+
 
 class Site(NamedTuple):
     """A sample site with its plates, masks and ``to_event`` taken off."""
@@ -35,7 +37,7 @@ class Site(NamedTuple):
     mask: Any  # True, False or an array that broadcasts to the terms
     scale: Array | float | None
     event_ndim: int  # trailing axes of the terms that `to_event` joined
-    jacobian_mask: Any = None  # that of `handlers.mask` alone, which also hides the Jacobian
+    masks_jacobian: bool = False  # as `handlers.mask` does, and `Distribution.mask` does not
 
     def log_prob(self) -> jax.Array:
         base = self.base if self.mask is True else self.base.mask(self.mask)
@@ -60,8 +62,6 @@ class _Control(Messenger):
             self.in_scan = starts_scan(msg)
         elif "name" in msg:
             msg["in_scan"] = self.in_scan and is_from_control_flow(msg)
-        if is_latent(msg):
-            msg["handler_mask"] = numpyro.get_mask()
 
 
 class FixedParams(Messenger):
@@ -93,6 +93,8 @@ def trace_model(
             return None
         if msg["fn"].support.is_discrete:
             raise _discrete_error(call, msg["name"])
+        if numpyro.get_mask() is not None:
+            msg["infer"] = msg["infer"] | {_HANDLER_MASK: True}  # which a `scan` passes on too
         return latent_fn(msg)
 
     return run_model(call, substitute_fn, rng_key)
@@ -167,11 +169,11 @@ def read_site(msg: Message) -> Site:
     if jnp.result_type(value) == np.bool_ or not fn.support.is_discrete:
         value = jnp.asarray(value, int if fn.support.is_discrete else float)
     elif isinstance(fn, dist.CategoricalLogits | dist.CategoricalProbs):
-        value = jnp.asarray(value, int)  # labels read from a file are often floats
-    event_ndim, hidden = outer.event_dim - fn.event_dim, msg.get("handler_mask")
-    return Site(
-        streamlined(fn), value, shape, mask, scale, event_ndim, widen(hidden, outer.event_dim)
-    )
+        # Labels read from a file are often floats, with NaN under a mask.
+        is_float = jnp.issubdtype(jnp.result_type(value), jnp.floating)
+        value = jnp.asarray(jnp.nan_to_num(value) if is_float else value, int)
+    event_ndim, hidden = outer.event_dim - fn.event_dim, _HANDLER_MASK in msg["infer"]
+    return Site(streamlined(fn), value, shape, mask, scale, event_ndim, hidden)
 
 
 def simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
@@ -207,7 +209,7 @@ def log_jacobian(site: Site, unconstrained: jax.Array) -> jax.Array:
     transform = dist.biject_to(site.base.support)
     terms = transform.log_abs_det_jacobian(unconstrained, site.value)
     terms = jnp.sum(terms, tuple(range(len(site.shape), jnp.ndim(terms))))
-    terms = terms if site.jacobian_mask is None else jnp.where(site.jacobian_mask, terms, 0)
+    terms = jnp.where(site.mask, terms, 0) if site.masks_jacobian else terms
     return terms if site.scale is None else terms * site.scale
 
 

@@ -1,9 +1,12 @@
 """Check a model against its data, and find positions to start from."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 
-from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.runtime import float_dtype, parallel_map
 from numpyro_mgp.compute.seeds import as_key, key_data
 from numpyro_mgp.data.call import Call, as_arrays, columns_in
 from numpyro_mgp.errors import DataError, ModelError
@@ -29,7 +32,7 @@ def read_model(call: Call) -> Probe:
     check_integers(model)
     _check_outcomes(model)
     try:
-        probe = Probe(model, find_start(model, np.random.default_rng(0), slack=1))
+        probe = Probe(model, _first_start(model))
     except (ModelError, DataError):
         _check_arithmetic(Probe(model, model.prior_mean + 0.1))
         check_finite(model, model.prior_mean + 0.1)
@@ -40,6 +43,15 @@ def read_model(call: Call) -> Probe:
     _check_forgotten_outcome(probe)
     _check_identified(probe)
     return probe
+
+
+def _first_start(model: TracedModel) -> np.ndarray:
+    """Another core compiles NumPyro's density meanwhile."""
+    steps: list[Callable[[], Any]] = [
+        lambda: find_start(model, np.random.default_rng(0), slack=1),
+        lambda: model.reference and model.reference.at(model.prior_mean[None]),
+    ]
+    return parallel_map(lambda step: step(), steps)[0]
 
 
 def find_start(model: TracedModel, rng: np.random.Generator, slack: float = 30) -> np.ndarray:

@@ -84,6 +84,16 @@ def test_a_frame_that_becomes_columns_keeps_its_length(make):
     assert_covariate(X / N, model, make({"x": X, "y": Y}))
 
 
+def test_a_masked_array_has_nan_under_its_mask():
+    def model(y):
+        b = numpyro.sample("b", dist.Normal(0, 1))
+        with numpyro.handlers.mask(mask=~np.isnan(y)):
+            numpyro.sample("y", dist.Normal(b, 1), obs=y)
+
+    probe = read_model(Call(model, (np.ma.masked_array(Y, GROUP == 0),), {}))
+    np.testing.assert_array_equal(probe.split(probe.values)["y"] == 0, GROUP == 0)
+
+
 def test_duplicate_column_names():
     frame = pd.DataFrame(np.column_stack([X, GROUP]), columns=["x", "x"])
     assert_covariate(X + 2 * GROUP, lambda f, y: regress(jnp.dot(f, np.arange(1, 3)), y), frame, Y)

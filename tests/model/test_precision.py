@@ -13,6 +13,7 @@ import polars as pl
 import pytest
 from helpers import KEY, assert_moments, assert_same_fit, batches, regression, regression_data
 from numpyro import handlers
+from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import potential_energy
 from scipy.special import digamma, polygamma
 
@@ -170,6 +171,31 @@ def test_handlers_reach_a_latent_sites_jacobian_as_in_numpyro(handler):
     assert precision == "float32"
 
 
+def test_a_mask_inside_a_scan_and_a_negative_binomial_agree_with_numpyro():
+    def model(y):
+        def step(_, seen):
+            with handlers.mask(mask=seen):
+                return None, numpyro.sample("shape", dist.HalfNormal(1))
+
+        shapes = scan(step, None, np.array([True, False]))[1]
+        numpyro.sample("y", dist.NegativeBinomial2(3, shapes.sum()).mask(y < 4), obs=y)
+
+    probe, precision = read(model, y := np.arange(6))
+    energy = jax.jit(lambda x: potential_energy(model, (y,), {}, probe.model.unravel(x)))
+    np.testing.assert_allclose(probe.values.sum(), -energy(probe.position), 1e-5)
+    assert precision == "float32"
+
+
+def test_random_features_are_those_that_numpyro_draws():
+    def features():
+        return jax.random.normal(jax.random.key(1), (50,))
+
+    probe, _ = read(lambda y: regress(features(), y), NOISE)
+    expected = dist.Normal(probe.position * features(), 1).log_prob(NOISE)
+    np.testing.assert_allclose(probe.split(probe.values)["y"], expected, 1e-5)
+
+
+@pytest.mark.slow
 def test_strict_rules_of_promotion_do_no_harm():
     X, y = regression_data(40)
     method = mgp.compare(regression, num_bags=8)

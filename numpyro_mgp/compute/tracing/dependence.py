@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
-from jax.extend import core
 from scipy import sparse
 
+from numpyro_mgp.compute.jax_internals import as_closed
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.compute.tracing.graph import Graph, Op, from_jaxpr
 from numpyro_mgp.compute.tracing.movement import MOVES, Shape, places, window
@@ -384,4 +384,4 @@ def _widened_to(ndim: int) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _graph_of(jaxpr: Any) -> tuple[Graph, list[Any]]:
-    return from_jaxpr(jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ()))
+    return from_jaxpr(as_closed(jaxpr) or jaxpr)
