@@ -91,8 +91,9 @@ def test_scoped_float64_is_used_and_left_alone():
     def offset(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(1e7, 1e3)), 1), obs=y)
 
-    with pytest.raises(mgp.DataError, match="enable_x64"):
-        mgp.Bayes(offset).run(KEY, Y + 1e7)
+    moved = mgp.Bayes(offset).run(KEY, Y + 1e7)
+    assert moved.posterior.attrs["precision"] == "float64"
+    assert_moments(batches(moved, "mu"), 1e7 + Y.mean(), 1 / len(Y))
     with jax.enable_x64():
         fit = mgp.bag(NUTS(offset)).run(KEY, Y + 1e7)
     assert_moments(batches(fit, "mu"), 1e7 + Y.mean(), (1 + Y.var()) / len(Y))
