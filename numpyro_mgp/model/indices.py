@@ -10,6 +10,7 @@ from jax.lax import GatherScatterMode as Mode
 
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.tracing.disturbance import (
+    CONTROL_FLOW,
     bumped,
     changes_outputs,
     from_data,
@@ -46,7 +47,8 @@ def check_indices(
     for suspect in _suspects(program, args, rows):
         if _matters(program, args, suspect):
             raise DataError(f"The model {suspect.finding}. {remedy}")
-    nested = (inner for op in program.graph.ops for inner in op.walk() if inner is not op)
+    loops = (op for op in program.graph.ops if op.primitive.name in CONTROL_FLOW)
+    nested = (inner for op in loops for inner in op.walk())
     if any(map(_is_strict, nested)) and changes_outputs(program, args, _enter):
         raise DataError(
             "Inside a loop or a branch, the model indexes past the end of an array, which JAX "

@@ -16,7 +16,6 @@ from numpyro.primitives import Messenger
 from numpyro_mgp.compute.trees import Array
 from numpyro_mgp.data.call import Argument, Call, as_arrays, map_items
 from numpyro_mgp.errors import DataError, ModelError
-from numpyro_mgp.functionals.population import NUM_REPLICATES
 from numpyro_mgp.model import families
 from numpyro_mgp.model.negative_binomial import streamlined
 from numpyro_mgp.model.numpyro_internals import is_from_control_flow, mask_in, starts_scan
@@ -182,16 +181,6 @@ def simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Arr
     if site.shape[extra:] == base.batch_shape:
         return families.sample(base, key, shape + site.shape[:extra])
     return base.expand(site.shape).sample(key, shape)
-
-
-def mean_of(site: Site, key: jax.Array) -> jax.Array:
-    if families.is_enumerable(site.base):
-        values, weights = families.nodes(site.base, jnp.zeros(site.shape))
-        return jnp.sum(values * weights, 0)
-    try:
-        return jnp.broadcast_to(site.base.mean, site.shape + site.base.event_shape)
-    except NotImplementedError:
-        return simulate(site, jax.random.fold_in(key, 1), (NUM_REPLICATES,)).mean(0)
 
 
 def standard_log_prob(site: Site, standardised: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ from numpyro_mgp.compute.tracing.graph import Apply, Graph, Op, from_jaxpr
 from numpyro_mgp.compute.tracing.program import Program, run
 from numpyro_mgp.compute.trees import Tree
 
-_CONTROL_FLOW = ("scan", "while", "cond")
+CONTROL_FLOW = ("scan", "while", "cond")
 
 
 def is_integer(graph: Graph, variable: int) -> bool:
@@ -57,7 +57,7 @@ def bumped(values: jax.Array, doubtful: jax.Array | np.ndarray) -> jax.Array:
 
 def within_control_flow(op: Op, values: Sequence[jax.Array], apply: Apply) -> Sequence[jax.Array]:
     """An operation's results, with ``apply`` doing the steps of its loop or branches."""
-    if op.primitive.name not in _CONTROL_FLOW:
+    if op.primitive.name not in CONTROL_FLOW:
         return op.apply(values)
 
     def rebuilt(value: Jaxpr) -> Jaxpr:

@@ -40,7 +40,7 @@ class Op(NamedTuple):
         """The code of its custom derivative, unless that is one of JAX's own or has no code."""
         if not jax_internals.has_foreign_rule(self.primitive, self.params):
             return None
-        return _trace_rule(self.primitive, tuple(self.params.items()))
+        return _trace_rule(_Same(self))
 
 
 # Gives an operation's results from the values of its inputs.
@@ -166,9 +166,22 @@ def _is_plain(value: Any) -> bool:
     return bool(abs(value) <= 2 and (2 * value) % 1 == 0)
 
 
+@dataclass(frozen=True)
+class _Same:
+    """Equal for the operations that one equation gave, whose parameters may have no hash."""
+
+    op: Op
+
+    def __hash__(self) -> int:
+        return id(self.op.params)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.op.params is other.op.params
+
+
 @lru_cache(maxsize=64)
-def _trace_rule(primitive: Primitive, params: tuple[tuple[str, Any], ...]) -> Jaxpr | None:
-    op = Op(primitive, dict(params), (), ())
+def _trace_rule(same: _Same) -> Jaxpr | None:
+    op = same.op
     inner, _ = from_jaxpr(op.params["call_jaxpr"])
     types = inner.types(inner.inputs)
     first = op.params["num_consts"]
@@ -179,7 +192,7 @@ def _trace_rule(primitive: Primitive, params: tuple[tuple[str, Any], ...]) -> Ja
             return op.apply([moved.get(i, x) for i, x in enumerate(values)])
 
         point = {i: values[i] for i in free}
-        if primitive.name == "custom_jvp_call":
+        if op.primitive.name == "custom_jvp_call":
             return jax.jvp(fn, (point,), (point,))
         results, pull = jax.vjp(fn, point)
         return pull(results)
@@ -207,7 +220,7 @@ def _structure(graph: Graph, with_rules: bool) -> Hashable:
         if not with_rules or not jax_internals.has_foreign_rule(op.primitive, op.params):
             return None
         code = op.derivative
-        return tuple(op.params.values()) if code is None else _describe(code, with_rules=False)
+        return _Same(op) if code is None else _describe(code, with_rules=False)
 
     ends = name(graph.inputs), name(graph.data)
     ops = tuple(
