@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from numpyro_mgp.compute.batching import concatenate
-from numpyro_mgp.compute.runtime import parallel_map
+from numpyro_mgp.compute.precision import PrecisionError
+from numpyro_mgp.compute.runtime import float_dtype, parallel_map
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.fitting.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
@@ -100,11 +101,7 @@ class PilotRun:
         chains = parallel_map(approach, range(NUM_CHAINS))
         centred = densities.centred_at(chains[0].position[: densities.probe.model.size])
         chains = [replace(chain, density=centred()) for chain in chains]
-        pilot = self._sample(0, Pilot(centred, chains, []), self.num_warmup * 3 // 4)
-        trace, weights = pilot.traces[pilot.heaviest], chains[0].density.weights.values()
-        weight = np.concatenate([np.ravel(x) for x in weights]).mean()
-        check_rounding(densities.probe.model, *_place(trace, densities.probe.model), weight)
-        return pilot
+        return self._sample(0, Pilot(centred, chains, []), self.num_warmup * 3 // 4)
 
     def refine(self, pilot: Pilot, one_mode: bool) -> Pilot:
         """With ``one_mode``, chains that settle in different modes all move to the heaviest."""
@@ -137,12 +134,18 @@ class PilotRun:
             return chain.run(rng, max(self.num_draws, _MIN_DRAWS), thinning=pilot.thinning)
 
         results = parallel_map(one, range(NUM_CHAINS), "NUTS chains", self.progress_bar)
-        return replace(pilot, chains=[r[0] for r in results], traces=[r[1] for r in results])
+        pilot = replace(pilot, chains=[r[0] for r in results], traces=[r[1] for r in results])
+        model, weights = pilot.densities.probe.model, pilot.chains[0].density.weights.values()
+        weight = np.concatenate([np.ravel(x) for x in weights]).mean()
+        check_rounding(model, *_place(pilot.traces[pilot.heaviest], model), weight)
+        return pilot
 
 
 def _check_converged(pilot: Pilot) -> None:
     worst = r_hat(pilot.features)
     if np.isinf(worst[:-1]).any():
+        if float_dtype() != np.float64:
+            raise PrecisionError("A chain on the full data cannot move in float32.")
         raise ModelError(
             "A chain on the full data cannot move, even after longer tuning. A scale may be "
             "collapsing onto a perfect fit: check the outcome, or give the scale a prior "

@@ -117,6 +117,13 @@ def test_a_density_that_is_too_coarse_is_sampled_in_float64(trials):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
+def test_a_slope_on_integers_up_to_eight_billion():
+    x = np.random.default_rng(1).integers(8 * 10**9, size=50)
+    y, squares = 1e-9 * x + NOISE, np.sum((1.0 * x) ** 2)
+    assert_moments(batches(mgp.Bayes(regress).run(KEY, x, y), "b"), x @ y / squares, 1 / squares)
+
+
 def offset(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 1e8)), 1), obs=y)
 
