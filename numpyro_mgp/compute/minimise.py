@@ -9,7 +9,7 @@ import optimistix as optx
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from numpyro_mgp.compute.trees import Array
+from numpyro_mgp.compute.trees import Tree
 
 _MAX_ROUNDS, _MAX_STEPS = 20, 200
 _TOLERANCE = 0.002  # a squared distance from the minimum, in standard errors
@@ -90,5 +90,5 @@ def descend(
     return z, last.f_info.f, last.f_info.grad
 
 
-def rounding(value: Array) -> Array:
+def rounding(value: Tree) -> Tree:
     return abs(value) * float(jnp.finfo(value.dtype).eps)

@@ -158,7 +158,7 @@ class EngineSampler:
             reads_shares=graph.inputs[-1] in graph.ancestors(graph.outputs),
         )
 
-    def starter(self, job: Job, context: None) -> Starter:
+    def starter(self, job: Job, context: Tree) -> Starter:
         return lambda counts: ([self._start(job, *item) for item in counts.items()], {})
 
     def advance(self, states: Tree, inputs: PathInputs, room: int) -> dict[str, Tree]:
@@ -187,7 +187,7 @@ class EngineSampler:
 
     def _start(self, job: Job, bag: int, counts: np.ndarray) -> tuple[Tree, np.ndarray]:
         """A bag's first state, and its rows' weights."""
-        weights = self.units.to_rows(counts).astype(float_dtype(), copy=False)
+        weights: Tree = self.units.to_rows(counts).astype(float_dtype(), copy=False)
         key: Tree = key_data(job.seed["init", bag].generator())
         if (job.seed, bag) in self.made:
             return self.made[job.seed, bag], weights

@@ -65,7 +65,7 @@ class PathSampler(Protocol):
 
 
 def run_paths(
-    sampler: PathSampler, job: Job, prepare: Callable[[], Tree] = lambda: None
+    sampler: PathSampler, job: Job, prepare: Callable[[], Tree] = dict
 ) -> tuple[dict[str, Tree], Tree]:
     """The results of ``advance`` by draw, and those of the starts by bag.
 

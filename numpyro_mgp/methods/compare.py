@@ -80,7 +80,7 @@ class Comparison:
                 labels = self.fallback.labels(name == "bMGP")
                 copy = draws[_TWINS[name]].with_attrs(**labels, engine_reason=cause)
                 fits[name] = self._labelled(copy)
-                if not is_refusal:
+                if not isinstance(failure, ModelError):
                     warn(f"{name} failed, so it is a copy of {_TWINS[name]}. {cause}")
             else:
                 warn(f"{name} failed, and is left out of the fits. {cause}")
@@ -141,6 +141,6 @@ def compare(
     bayes = replace(bagged.method, num_samples=bagged.num_bags * bagged.draws_per_bag)
     names = ["num_samples", "progress_bar", *(() if isinstance(engine, Engine) else MODEL_OPTIONS)]
     options = {name: getattr(bayes, name) for name in names}
-    martingale = MGP(engine or Parametric(model, strict=True), functional, **options)
+    martingale = MGP(engine or Parametric(model), functional, **options)
     fallback = None if engine else replace(martingale, engine=PosteriorPredictive(model))
     return Comparison(replace(bagged, method=bayes), martingale, fallback)

@@ -1,7 +1,7 @@
 """Expectations over an outcome's distribution: exact where possible, else by simulation."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +9,30 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import polygamma
 
+from numpyro_mgp.compute.trees import Tree
+
 NUM_NODES = 64
 
 
 class _Grid(NamedTuple):
     """Where a unimodal density lies, on the unconstrained scale of its support."""
 
-    centre: Any
-    spread: Any
-    reach: Any = 45.0  # in units of the spread
+    centre: Tree
+    spread: dist.Distribution
+    reach: Tree = 45.0  # in units of the spread
 
 
-def _log_gamma_grid(shape: Any, rate: Any) -> _Grid:
+def _log_gamma_grid(shape: Tree, rate: Tree) -> _Grid:
     spread = jnp.minimum(shape**-0.5, 1.5)
     return _Grid(jnp.log(shape / rate), spread, jnp.maximum(20, 12 / (shape * spread)))
 
 
-def _beta_grid(d: Any) -> _Grid:
+def _beta_grid(d: dist.Distribution) -> _Grid:
     a, b = d.concentration1, d.concentration0
     return _Grid(jnp.log(a / b), jnp.minimum(jnp.sqrt(1 / a + 1 / b), 1.5), 15.0)
 
 
-_GRIDS: dict[type, Callable[[Any], _Grid]] = {
+_GRIDS: dict[type, Callable[[dist.Distribution], _Grid]] = {
     dist.Normal: lambda d: _Grid(d.loc, d.scale, 8.0),
     dist.LogNormal: lambda d: _Grid(d.loc, d.scale, 10.0),
     dist.Laplace: lambda d: _Grid(d.loc, d.scale, 20.0),
@@ -54,6 +56,7 @@ _COUNTS = (
     dist.GeometricProbs,
 )
 _FINITE = (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs)
+MULTINOMIALS = (dist.MultinomialLogits, dist.MultinomialProbs)
 
 
 def is_enumerable(d: dist.Distribution) -> bool:
@@ -71,7 +74,7 @@ def nodes(d: dist.Distribution, offsets: jax.Array) -> tuple[jax.Array, jax.Arra
     functions unbiased, and 0.5 keeps a grid symmetric.
     """
     steps = jnp.arange(NUM_NODES).reshape(-1, *(1,) * offsets.ndim)
-    log_widths: Any
+    log_widths: Tree
     if is_enumerable(d):
         values = d.enumerate_support(expand=False).reshape(-1, *(1,) * offsets.ndim)
         values, log_widths = (jnp.broadcast_to(values, values.shape[:1] + offsets.shape), 0.0)
@@ -91,7 +94,9 @@ def nodes(d: dist.Distribution, offsets: jax.Array) -> tuple[jax.Array, jax.Arra
     return jnp.where(weights > 0, values, likeliest), weights
 
 
-def _count_nodes(d: Any, steps: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _count_nodes(
+    d: dist.Distribution, steps: jax.Array, offsets: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """One count from each of a row of bins that start one wide and grow as needed."""
     sd = jnp.sqrt(d.variance)
     low = jnp.floor(jnp.maximum(d.mean - 6 * sd, 0))
@@ -107,6 +112,9 @@ def _count_nodes(d: Any, steps: jax.Array, offsets: jax.Array) -> tuple[jax.Arra
 
 
 def sample(d: dist.Distribution, rng_key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
+    """``d.sample``, but faster or for parameters that are traced."""
+    if type(d) in (*MULTINOMIALS, dist.DirichletMultinomial):
+        return _sample_counts(d, rng_key, shape + d.batch_shape)
     if type(d) is not dist.StudentT:
         return d.sample(rng_key, shape)
     # Bailey's polar method. NumPyro's gamma rejection loop is many times slower.
@@ -115,7 +123,33 @@ def sample(d: dist.Distribution, rng_key: jax.Array, shape: tuple[int, ...] = ()
     return d.loc + d.scale * radius * jnp.cos(2 * np.pi * v)
 
 
-def _student_t_information(d: Any) -> dict[tuple[str, str], Any]:
+def _sample_counts(d: dist.Distribution, rng_key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """By conditional binomials. NumPyro draws each trial, and so must know their number."""
+    if type(d) is dist.DirichletMultinomial:
+        rng_key, own = jax.random.split(rng_key)
+        probs = jax.random.dirichlet(own, d.concentration, shape)
+    else:
+        probs = jnp.broadcast_to(_class_probs(d), shape + d.event_shape)
+    trials = jnp.broadcast_to(d.total_count, shape).astype(probs.dtype)
+    return jax.random.multinomial(rng_key, trials, probs).astype(int)
+
+
+def _class_probs(d: dist.Distribution) -> jax.Array:
+    # Reading `probs` of the logit form would cache a traced value on the distribution.
+    return jax.nn.softmax(d.logits) if type(d) is dist.MultinomialLogits else d.probs
+
+
+def multinomial_moments(d: dist.Distribution) -> tuple[jax.Array, jax.Array]:
+    """The mean and the covariance of one outcome's score, by its logits or its probabilities."""
+    probs, trials = _class_probs(d), d.total_count
+    if type(d) is dist.MultinomialLogits:
+        return jnp.zeros_like(probs), trials * (jnp.diag(probs) - jnp.outer(probs, probs))
+    inverse = jnp.where(probs > 0, 1 / probs, 0)
+    possible = jnp.sign(inverse)
+    return trials * possible, trials * (jnp.diag(inverse) - jnp.outer(possible, possible))
+
+
+def _student_t_information(d: dist.Distribution) -> dict[tuple[str, str], Tree]:
     df, precision = jnp.asarray(d.df, float), d.scale**-2.0
     # The exact form cancels in float32 as df grows, where its expansion is as good.
     exact = (polygamma(1, df / 2) - polygamma(1, (df + 1) / 2)) / 4
@@ -130,7 +164,7 @@ def _student_t_information(d: Any) -> dict[tuple[str, str], Any]:
 
 
 # The commonest families skip the quadrature. Entries that are left out are zero.
-INFORMATION: dict[type, Callable[[Any], dict[tuple[str, str], Any]]] = {
+INFORMATION: dict[type, Callable[[dist.Distribution], dict[tuple[str, str], Tree]]] = {
     dist.Normal: lambda d: {("loc", "loc"): d.scale**-2.0, ("scale", "scale"): 2 * d.scale**-2.0},
     dist.StudentT: _student_t_information,
     dist.Poisson: lambda d: {("rate", "rate"): 1 / jnp.maximum(d.rate, 1e-30)},

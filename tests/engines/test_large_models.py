@@ -31,7 +31,7 @@ def test_information_summed_over_blocks_of_rows_is_that_of_least_squares():
     X[-1] *= 100 * np.sign(X[-1, 0])  # the last, short block matters
     sampler = Parametric(model).bind(Request(), (X, y), {})
     assert len(y) % sampler.outcomes["y"].block_length
-    mode, kept = sampler._full_mode(Seed((0,))), X[:, 0] > -1
+    mode, kept = sampler.starts.centre(Seed((0,))), X[:, 0] > -1
     root, precision = mode["root"], X[kept].T @ X[kept]
     np.testing.assert_allclose(root.T @ precision @ root, np.eye(20), atol=1e-3)
     exact = np.linalg.solve(precision, X[kept].T @ y[kept])

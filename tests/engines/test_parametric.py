@@ -182,7 +182,6 @@ def collapsing(y):
         (collapsing, "no finite mode"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*joint mode is atypical")
 def test_irregular_models_are_refused(model, cause):
     with pytest.raises(mgp.ModelError, match=cause):
         run(model, np.linspace(0.1, 1, 25))
@@ -192,6 +191,6 @@ def test_a_joint_mode_that_misleads_is_not_a_default():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 20)), rng.normal(size=30)
     with pytest.raises(mgp.ModelError, match="21 parameters for 30 outcomes"):
-        mgp.MGP(Parametric(regression, strict=True)).run(KEY, X, y)
+        mgp.MGP(Parametric(regression)).run(KEY, X, y)
     attrs = mgp.compare(regression, num_bags=8).run(KEY, X, y)["bMGP"].posterior.attrs
     assert (attrs["engine"], attrs["weights"]) == ("PosteriorPredictive", "dirichlet")

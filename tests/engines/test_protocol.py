@@ -3,12 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import KEY, assert_moments, batches
+from helpers import KEY, assert_moments, batches, regression
 from jax.scipy.special import polygamma
 from scipy import special
 
 import numpyro_mgp as mgp
-from numpyro_mgp.engines import Engine
+from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
 
 Y = np.random.default_rng(0).gamma(2, 0.5, 30)
 TRIGAMMA = special.polygamma(1, 31)
@@ -79,3 +79,31 @@ def test_refusals():
         mgp.MGP(WithTail(1)).run(KEY, [1])
     with pytest.raises(mgp.ModelError, match="NaN or infinite draws"):
         mgp.MGP(WithTail(np.inf)).run(KEY, Y)
+
+
+@pytest.mark.parametrize("engine", [Parametric, PosteriorPredictive, lambda _: WithTail(1)])
+def test_every_engine_with_a_tail_needs_a_horizon_to_stop_at(engine):
+    with pytest.raises(mgp.DataError, match="Pass `horizon` too"):
+        mgp.MGP(engine(regression), tail=False).run(KEY, Y)
+
+
+@pytest.mark.parametrize("option", ["data_sites", "global_sites", "log_likelihood"])
+def test_an_engine_with_no_model_refuses_the_options_of_one(option):
+    options = {option: True if option == "log_likelihood" else ["y"]}
+    for method in (mgp.MGP(WithTail(1), **options), mgp.bag(mgp.MGP(WithTail(1)), **options)):
+        with pytest.raises(mgp.ModelError, match=f"Leave out `{option}`"):
+            method.run(KEY, Y)
+
+
+class Slope(WithTail):
+    def init(self, rng_key, data, weights):
+        x, y = data
+        return weights @ (x * y) / (weights @ x**2), weights.sum()
+
+
+def test_named_arguments_are_never_swapped():
+    method = mgp.MGP(Slope(0.0), num_samples=4)
+    for args, kwargs in (((Y,), {"y": 3 * Y}), ((), {"y": 3 * Y, "X": Y})):
+        np.testing.assert_allclose(method.run(KEY, *args, **kwargs).posterior["mean"], 3, 1e-5)
+    with pytest.raises(mgp.DataError, match="in which order"):
+        method.run(KEY, response=3 * Y, dose=Y)

@@ -17,6 +17,13 @@ from numpyro_mgp.model.numpyro_internals import fields_of, holds_components, set
 Visit = Callable[[str, Any, int], Any]
 
 
+def splittable(d: dist.Distribution) -> dist.Distribution:
+    """The same law, in a form whose arrays all say which of their axes are a batch's."""
+    if type(d) is dist.LowRankMultivariateNormal:
+        return dist.MultivariateNormal(d.loc, scale_tril=d.scale_tril)
+    return d
+
+
 def parameters(d: dist.Distribution, shape: tuple[int, ...]) -> dict[str, jax.Array]:
     """Every array that a distribution holds, broadcast over ``shape``."""
     found = {}

@@ -1,10 +1,9 @@
 """The likelihood row by row: simulation, scores and expected information."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,12 @@ import numpyro.distributions as dist
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from numpyro_mgp.compute.precision import PrecisionError
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import KEY, as_key
 from numpyro_mgp.compute.tracing import Program, run, splits_by_row, take_row
-from numpyro_mgp.engines.parametric.cells import cell, parameters
+from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.engines.parametric.cells import cell, parameters, splittable
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model import families
 from numpyro_mgp.model.sites import Site, constrain, read_site, trace_model
@@ -64,7 +65,7 @@ class SiteLikelihood:
     def row_values(self) -> int:
         return self.table.shapes[1].shape[1] * self.score.shapes.size
 
-    def cells(self, position: jax.Array, row: jax.Array | None = None) -> Any:
+    def cells(self, position: jax.Array, row: jax.Array | None = None) -> Tree:
         """The parameters and the mask of one row's cells, or of every row's."""
         if row is None:
             return self.table(position)
@@ -72,26 +73,26 @@ class SiteLikelihood:
         values, mask = take_row(self.table, jnp.clip(index, 0, self.rows.length - 1), position)
         return values, mask & (index >= 0) & (index < self.rows.length)
 
-    def linearise(self, position: jax.Array, directions: jax.Array, row: Any = None) -> Any:
+    def linearise(self, position: jax.Array, directions: jax.Array, row: Tree = None) -> Tree:
         """``cells``, and derivatives by (column of directions, free parameter, *cell)."""
 
-        def free(position: jax.Array) -> Any:
+        def free(position: jax.Array) -> Tree:
             values, mask = self.cells(position, row)
             flat = [values[name].reshape(*mask.shape, -1) for name in self.free]
             return jnp.concatenate([jnp.moveaxis(x, -1, 0) for x in flat]), (values, mask)
 
-        def along(direction: jax.Array) -> Any:
+        def along(direction: jax.Array) -> Tree:
             return jax.jvp(free, (position,), (direction,), has_aux=True)[1:]
 
         jacobian, (values, mask) = jax.vmap(along, 1, (0, None))(directions)
         return values, mask, jacobian
 
-    def information(self, rng_key: jax.Array, values: Any, rounds: Any) -> Any:
+    def information(self, rng_key: jax.Array, values: Tree, rounds: Tree) -> Tree:
         """The score's mean, which is zero but for noise, and its covariance in one cell."""
         if not self.simulated:
             return self.moments(jax.random.key_data(rng_key), values)
 
-        def add(i: jax.Array, totals: Any) -> Any:
+        def add(i: jax.Array, totals: Tree) -> Tree:
             key = jax.random.key_data(jax.random.fold_in(rng_key, i))
             return jax.tree.map(lambda t, x: t + x / rounds, totals, self.moments(key, values))
 
@@ -101,7 +102,7 @@ class SiteLikelihood:
         return mean, (second - jnp.outer(mean, mean)) * count / (count - 1)
 
 
-def data_sites_at(model: TracedModel, names: Any, position: jax.Array) -> dict[str, Site]:
+def data_sites_at(model: TracedModel, names: Iterable[str], position: jax.Array) -> dict[str, Site]:
     trace = trace_model(model.call, constrain(model.unravel(position)))
     return {name: read_site(trace[name]) for name in names}
 
@@ -111,16 +112,16 @@ def read_outcomes(structure: Structure, remedy: str) -> dict[str, SiteLikelihood
     check_simulable(structure, remedy)
     templates: dict[str, dist.Distribution] = {}
 
-    def tables(position: jax.Array) -> Any:
+    def tables(position: jax.Array) -> Tree:
         result = {}
         for name, site in data_sites_at(model, rows, position).items():
-            templates[name] = site.base
+            templates[name] = base = splittable(site.base)
 
-            def arrange(array: Any, site: Site = site, at: RowSite = rows[name]) -> Any:
+            def arrange(array: Tree, site: Site = site, at: RowSite = rows[name]) -> Tree:
                 own = array.shape[len(site.shape) :]
                 return rows_first(array, at).reshape(at.length, -1, *own)
 
-            values = jax.tree.map(arrange, parameters(site.base, site.shape))
+            values = jax.tree.map(arrange, parameters(base, site.shape))
             observed = jnp.broadcast_to(site.value, site.shape + site.base.event_shape)
             result[name] = values, *map(arrange, (model.mask(name), observed, site.log_prob()))
         return result
@@ -139,16 +140,18 @@ def read_outcomes(structure: Structure, remedy: str) -> dict[str, SiteLikelihood
             outcomes[name] = _outcome(table, templates[name], rows[name])
             if outcomes[name].simulated:
                 _check_cells(table, templates[name], structure.probe.position)
-    except (TypeError, ValueError, AssertionError, NotImplementedError) as error:
+    except PrecisionError:
+        raise
+    except Exception as error:  # a distribution's own code, which may even need another package
         raise ModelError(
             f"The distribution of site '{name}' cannot be simulated one row at a time "
-            f"({error}). {remedy}"
+            f"({type(error).__name__}: {str(error).partition(chr(10))[0]}). {remedy}"
         ) from error
     return {name: outcome for name, outcome in outcomes.items() if outcome.free}
 
 
 def _outcome(program: Program, template: dist.Distribution, rows: RowSite) -> SiteLikelihood:
-    def one(aval: Any) -> jax.ShapeDtypeStruct:
+    def one(aval: Tree) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(aval.shape[2:], aval.dtype)
 
     build = partial(cell, template)
@@ -163,8 +166,8 @@ def _outcome(program: Program, template: dist.Distribution, rows: RowSite) -> Si
         if variable in used and varying[name] is None
     )
 
-    def score(values: Any, outcome: jax.Array) -> jax.Array:
-        def log_prob(part: Any) -> jax.Array:
+    def score(values: Tree, outcome: jax.Array) -> jax.Array:
+        def log_prob(part: Tree) -> jax.Array:
             return build(values | dict(zip(free, part, strict=True))).log_prob(outcome)
 
         return ravel_pytree(jax.grad(log_prob)([values[name] for name in free]))[0]
@@ -175,23 +178,25 @@ def _outcome(program: Program, template: dist.Distribution, rows: RowSite) -> Si
         Program.trace(score, values, draw.shapes),
         Program.trace(partial(_moments, build, score, free), KEY, values),
         free,
-        not families.has_nodes(template),
+        not (families.has_nodes(template) or type(template) in families.MULTINOMIALS),
         rows,
     )
 
 
 def _moments(
-    build: Callable[..., Any],
-    score: Callable[..., Any],
+    build: Callable[..., Tree],
+    score: Callable[..., Tree],
     free: tuple[str, ...],
     key: jax.Array,
-    values: Mapping[str, Any],
+    values: Mapping[str, Tree],
 ) -> tuple[jax.Array, jax.Array]:
     d = build(values)
     if type(d) in families.INFORMATION:
         entries = families.INFORMATION[type(d)](d)
         matrix = [[entries.get((min(a, b), max(a, b)), 0.0) for b in free] for a in free]
         return jnp.zeros(len(free)), jnp.array(matrix)
+    if type(d) in families.MULTINOMIALS:
+        return families.multinomial_moments(d)
     if families.has_nodes(d):
         outcomes, weights = families.nodes(d, jnp.array(0.5))
     else:

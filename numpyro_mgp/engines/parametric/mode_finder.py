@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from numpyro_mgp.compute.minimise import descend, rounding
 from numpyro_mgp.compute.runtime import call_compiled, float_dtype, jit
 from numpyro_mgp.compute.seeds import Seed, as_key, key_data
 from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.engines.parametric.likelihood import BATCH, SiteLikelihood
 from numpyro_mgp.engines.parametric.score_steps import ScoreState
 from numpyro_mgp.resampling.units import Units
@@ -23,14 +24,36 @@ from numpyro_mgp.structure.density import Densities, Density
 
 _MAX_ROUNDS = 30
 _TOLERANCE = 0.002  # a squared distance from the mode, in posterior SDs
+_FAR = 1e6  # such a distance, for a point that is known to be no mode
+_LEAST_RISE = 0.01  # of the loss, two SDs from a peak, where a Gaussian's is 2
 
 
 class Mode(NamedTuple):
     state: ScoreState
-    log_density: Any
-    decrement: Any  # the squared distance, in posterior SDs, of a further Newton step
-    least_eigenvalue: Any  # of the precision, scaled to a unit diagonal
-    is_peak: Any  # a density that flattens out for ever has a small decrement too
+    log_density: Tree
+    decrement: Tree  # the squared distance, in posterior SDs, of a further Newton step
+    least_eigenvalue: Tree  # of the precision, scaled to a unit diagonal
+    is_peak: Tree  # a density that flattens out for ever has a small decrement too
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LogPosterior:
+    """A bag's log density, plus the linear term that `Profiles.tilt` asks for."""
+
+    density: Density
+    prior: Program
+    tilt: Tree
+    origin: Tree
+
+    def __call__(self, position: jax.Array) -> jax.Array:
+        return self.density(position) + self.tilt @ (position - self.origin)
+
+    def log_prior(self, position: jax.Array) -> jax.Array:
+        return sum((x.sum() for x in self.prior(position).values()), jnp.zeros(()))
+
+    def weighted(self, weights: Tree) -> "LogPosterior":
+        return replace(self, density=replace(self.density, weights=weights))
 
 
 @dataclass(frozen=True)
@@ -39,6 +62,7 @@ class ModeFinder:
     units: Units
     prior: Program
     outcomes: dict[str, SiteLikelihood]
+    tilt: np.ndarray
     is_rough: bool = True  # until it is centred, a point within rounding of a mode will do
 
     @property
@@ -46,8 +70,15 @@ class ModeFinder:
         widest = max(len(self.units.of_row), self.densities.probe.model.size**2)
         return min(chunk_size(4 * widest), 50)
 
-    def centred_at(self, position: np.ndarray) -> "ModeFinder":
-        return replace(self, densities=self.densities.centred_at(position), is_rough=False)
+    def centred_at(self, position: np.ndarray, tilt: np.ndarray | None = None) -> "ModeFinder":
+        densities, tilt = self.densities.centred_at(position), self.tilt if tilt is None else tilt
+        return replace(self, densities=densities, tilt=tilt, is_rough=False)
+
+    def log_posterior(self, counts: np.ndarray) -> LogPosterior:
+        density = self.densities(counts)
+        assert isinstance(density, Density)
+        tilt, origin = (x.astype(float_dtype()) for x in (self.tilt, self.densities.reference))
+        return LogPosterior(density, self.prior, tilt, origin)
 
     def find(
         self,
@@ -64,10 +95,10 @@ class ModeFinder:
         keys = [key_data(seed.generator()) for seed in seeds]
         items = list(zip(counts, keys, starts, strict=True))
         table, keys, states = stack(padded(items, self.batch_size))
-        density = self.densities(table)
-        shared = replace(density, weights={}), self.prior, self.outcomes
+        posterior = self.log_posterior(table)
+        shared = posterior.weighted({}), self.outcomes
         rounds = np.int32(-(-simulations // (BATCH * len(self.units.of_row))))
-        weights = density.weights, self.units.to_rows(table).astype(dtype)
+        weights = posterior.density.weights, self.units.to_rows(table).astype(dtype)
         states = jax.tree.map(lambda x: x.astype(dtype), states)
         active, results, before = np.arange(self.batch_size) < count, {}, -np.inf
         for _ in range(_MAX_ROUNDS):
@@ -90,13 +121,12 @@ class ModeFinder:
 
 
 @jit
-def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
-    density, prior, outcomes = shared
+def _improve_all(shared: Tree, rounds: jax.Array, batch: Tree) -> Mode:
+    posterior, outcomes = shared
 
-    def one(item: Any) -> Mode:
+    def one(item: Tree) -> Mode:
         active, (site_weights, weights), state, key = item
-        own = replace(density, weights=site_weights)
-        args = own, prior, outcomes, weights, state, key, rounds
+        args = posterior.weighted(site_weights), outcomes, weights, state, key, rounds
         skipped = Mode(state, 0.0, 0.0, 0.0, False)
         return lax.cond(active, lambda: _improve(*args), lambda: skipped)
 
@@ -104,8 +134,7 @@ def _improve_all(shared: Any, rounds: jax.Array, batch: Any) -> Mode:
 
 
 def _improve(
-    density: Density,
-    prior: Program,
+    posterior: LogPosterior,
     outcomes: dict[str, SiteLikelihood],
     weights: jax.Array,
     state: ScoreState,
@@ -118,16 +147,13 @@ def _improve(
     """
 
     def loss(z: jax.Array) -> jax.Array:
-        return -density(state.position + state.root @ z)
+        return -posterior(state.position + state.root @ z)
 
     zero = jnp.zeros_like(state.position)
     z, after, gradient = descend(loss, zero, _TOLERANCE / 10)
     position = state.position + state.root @ z
 
-    def log_prior(z: jax.Array) -> jax.Array:
-        return sum((x.sum() for x in prior(position + state.root @ z).values()), jnp.zeros(()))
-
-    precision = -jax.hessian(log_prior)(zero)
+    precision = -jax.hessian(lambda z: posterior.log_prior(position + state.root @ z))(zero)
     for site in outcomes.values():
         precision += _information(site, as_key(key), position, state.root, weights, rounds)
 
@@ -141,8 +167,12 @@ def _improve(
     newton = -gradient @ turn + 1e-12
     decrement = jnp.sum(newton**2)
     beyond = z + 2 * turn @ newton / jnp.sqrt(decrement)
-    whitened = ScoreState(position, state.root @ turn)
-    return Mode(whitened, -after, decrement, values[0], ~(loss(beyond) <= after + 0.01))
+    rise = jnp.nan_to_num(loss(beyond) - after, nan=jnp.inf)
+    # BFGS can stall at a kink or on a shoulder. The next round then starts from the better point.
+    is_stuck = rise < -_LEAST_RISE
+    position = jnp.where(is_stuck, state.position + state.root @ beyond, position)
+    whitened, decrement = ScoreState(position, state.root @ turn), decrement + is_stuck * _FAR
+    return Mode(whitened, -after, decrement, values[0], rise > _LEAST_RISE)
 
 
 def _information(
@@ -157,7 +187,7 @@ def _information(
     length, size = site.rows.length, site.block_length
     weights = weights[site.rows.offset :][:length]
 
-    def block(start: Any) -> jax.Array:
+    def block(start: Tree) -> jax.Array:
         if size == length:
             (values, mask, jacobian), own = site.linearise(position, root), weights
         else:

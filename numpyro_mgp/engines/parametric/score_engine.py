@@ -1,43 +1,35 @@
 """The engine that a model's own likelihood defines, with no MCMC."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_mgp.compute.runtime import parallel_map
-from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.compute.tracing import map_in_batches
+from numpyro_mgp.compute.tracing.derivatives import has_forward_mode, has_reverse_mode
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Args, Call, Kwargs
 from numpyro_mgp.engines.parametric.likelihood import SiteLikelihood, read_outcomes
-from numpyro_mgp.engines.parametric.mode_finder import Mode, ModeFinder
+from numpyro_mgp.engines.parametric.mode_finder import ModeFinder
 from numpyro_mgp.engines.parametric.score_steps import ScoreState
+from numpyro_mgp.engines.parametric.starts import REMEDY, Centre, Starts
 from numpyro_mgp.engines.parametric.walk import Walk
 from numpyro_mgp.engines.paths import PathInputs
 from numpyro_mgp.engines.runner import Footprint, Starter, run_paths
 from numpyro_mgp.engines.schedule import Schedule
-from numpyro_mgp.errors import ModelError, check_memory, warn
+from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.fitting.bound_model import BoundModel
-from numpyro_mgp.fitting.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.model.kernels import ModelOrKernel, model_of
-from numpyro_mgp.model.start import check_precision, find_start, read_model
+from numpyro_mgp.model.start import read_model
 from numpyro_mgp.structure.density import Densities
 
-_REMEDY = "Use `PosteriorPredictive(model)` as the engine, or `bag(NUTS(model))`."
 _HORIZON = 100
-_NUM_STARTS = 6
-# Outcomes simulated for an information that has no quadrature. The errors of
-# separate bags average out, so each needs fewer.
-_SIMULATIONS, _SIMULATIONS_PER_BAG = 2**19, 2**13
 
 
 @dataclass(frozen=True)
@@ -50,9 +42,13 @@ class Parametric:
     information to P. The tail is Gaussian. ``run`` takes the model's arguments, and the
     posterior's variables are its sites.
 
+    This is right where the posterior is near Gaussian, which every run checks. Rare events,
+    a value near a boundary, a barely identified parameter, a learnt prior or too few rows
+    for each parameter raise `ModelError`; `PosteriorPredictive` fits those models.
+
     Args:
         model: a NumPyro model, or a NUTS or HMC kernel that holds one.
-        strict: refuse, and not only warn, where a joint mode is a poor start.
+        strict: False turns those refusals into warnings, to study the paths themselves.
 
     Example:
         >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
@@ -66,7 +62,7 @@ class Parametric:
     """
 
     model: ModelOrKernel
-    strict: bool = False
+    strict: bool = True
 
     def __post_init__(self) -> None:
         model_of(self.model)
@@ -91,16 +87,21 @@ class ParametricSampler(BoundModel):
         if latent := structure.local_sites or structure.random_effects:
             raise ModelError(
                 f"Sites {latent} have values for each row or group, and a new one would "
-                f"need values of its own, which score steps cannot give. {_REMEDY}"
+                f"need values of its own, which score steps cannot give. {REMEDY}"
             )
-        outcomes = read_outcomes(structure, _REMEDY)
+        if not (has_forward_mode(model.terms) and has_reverse_mode(model.terms)):
+            raise ModelError(
+                "Score steps need both forward and reverse derivatives, and a `custom_vjp` "
+                f"function, an ODE solver or a `while_loop` has only one. {REMEDY}"
+            )
+        outcomes = read_outcomes(structure, REMEDY)
         idle = ~self.probe.moving(structure.rows.of_term >= 0)
         for name in model.names("latent"):
             own = model.mask_of([name])
             if idle[own].all() and self.probe.moved_by(~own)[self.probe.slices[name]].any():
                 raise ModelError(
                     f"Site '{name}' is a prediction, not a parameter of the data, and would "
-                    f"distort the mode. Remove it, or mask missing outcomes. {_REMEDY}"
+                    f"distort the mode. Remove it, or mask missing outcomes. {REMEDY}"
                 )
         if not outcomes:
             raise ModelError("No data site depends on a latent site. Check the likelihood.")
@@ -120,14 +121,12 @@ class ParametricSampler(BoundModel):
             cause = f"The model has {size} parameters for {terms} outcomes"
         else:
             return
-        message = (
-            f"{cause}, so the joint mode is atypical and intervals may be too narrow. {_REMEDY}"
+        self.starts.refuse(
+            f"{cause}, so the joint mode is atypical, or there is no finite mode, and intervals "
+            f"would be too narrow. {REMEDY}"
         )
-        if self.strict:
-            raise ModelError(message)
-        warn(message)
 
-    def simulated_shapes(self) -> tuple[Any, Any]:
+    def simulated_shapes(self) -> tuple[Tree, Tree]:
         def outcomes(site: SiteLikelihood) -> jax.ShapeDtypeStruct:
             cells, one = site.table.shapes[1].shape[1], site.draw.shapes
             return jax.ShapeDtypeStruct((self.schedule.horizon, cells, *one.shape), one.dtype)
@@ -137,6 +136,8 @@ class ParametricSampler(BoundModel):
 
     def sample(self, job: Job) -> Draws:
         results, starts = run_paths(self, job, lambda: self._centre(job))
+        if job.bags:
+            self.starts.check_bags(job.by_bag(results["estimate"]), starts)
         stats = {"mode_gap": np.repeat(np.sqrt(starts["decrement"]), job.num_draws)}
         attrs = {"horizon": self.schedule.horizon}
         draws = report(self, job, results["estimate"], stats, attrs, results["simulated"])
@@ -153,39 +154,25 @@ class ParametricSampler(BoundModel):
     @property
     def footprint(self) -> Footprint:
         size, outcomes = self.probe.model.size, self.outcomes
-        check_memory(64 * size**2, "The precision", _REMEDY)
+        check_memory(64 * size**2, "The precision", REMEDY)
         for site in outcomes.values():
-            check_memory(16 * site.block_values * size, "The Fisher information", _REMEDY)
-        return Footprint(self.walk.width, size, max_bags=self.finder.batch_size)
+            check_memory(16 * site.block_values * size, "The Fisher information", REMEDY)
+        return Footprint(self.walk.width, size, max_bags=self.starts.finder.batch_size)
 
-    def _centre(self, job: Job) -> dict[str, Tree]:
+    def _centre(self, job: Job) -> Centre:
         self.check_size(job.total * (1 + len(self.schedule.coords.get("step", ()))))
         self._check_mode_is_typical()
-        return job.tasks.once("mode", lambda: self._full_mode(job.seed["information"]))
+        return job.tasks.once("centre", lambda: self.starts.centre(job.seed["information"]))
 
-    def starter(self, job: Job, centre: Mapping[str, Tree]) -> Starter:
-        first = ScoreState(centre["position"], centre["root"])
-        if job.bags is None:
-            return lambda _: ([first], {"decrement": np.array([centre["decrement"]])})
-        finder = self.finder.centred_at(first.position)
-
-        def start(counts: Mapping[int, np.ndarray]) -> tuple[list[ScoreState], Tree]:
-            seeds, firsts = [job.seed["modes", bag] for bag in counts], [first] * len(counts)
-            modes = finder.find(seeds, list(counts.values()), firsts, _SIMULATIONS_PER_BAG)
-            for bag, (mode, found) in zip(counts, modes, strict=True):
-                if not found:
-                    raise self.no_mode(mode, f" in bag {bag}", ' Or try `weights="dirichlet"`.')
-            decrements = np.array([mode.decrement for mode, _ in modes])
-            return [mode.state for mode, _ in modes], {"decrement": decrements}
-
-        return start
+    def starter(self, job: Job, centre: Centre) -> Starter:
+        return self.starts.starter(job, centre)
 
     def advance(self, states: ScoreState, inputs: PathInputs, room: int) -> dict[str, Tree]:
         return self.walk.advance(states, inputs, room)
 
     def not_finite(self, estimate: np.ndarray) -> str:
         name = self.probe.model.latent_at(int(np.isfinite(estimate).all(0).argmin()))
-        return f"The data say too little about site '{name}'. Give it a tighter prior. {_REMEDY}"
+        return f"The data say too little about site '{name}'. Give it a tighter prior. {REMEDY}"
 
     def _values_along(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         flat = positions.reshape(-1, positions.shape[-1])
@@ -194,47 +181,9 @@ class ParametricSampler(BoundModel):
         return {name: x.reshape(positions.shape[:2] + x.shape[1:]) for name, x in values.items()}
 
     @cached_property
-    def finder(self) -> ModeFinder:
+    def starts(self) -> Starts:
         model, data = self.probe.model, self.structure.rows.sites
         prior = model.terms.select(lambda terms: {k: terms[k] for k in terms if k not in data})
         densities = Densities.create(self.probe, self.structure)
-        return ModeFinder(densities, self.units, prior, self.outcomes)
-
-    def _full_mode(self, seed: Seed) -> dict[str, Any]:
-        """The best mode from several starts, as plain values that can be sent and saved."""
-        model, finder = self.probe.model, self.finder
-        ones, root = ([np.ones(self.units.count)], np.eye(model.size) / np.sqrt(self.units.count))
-
-        def search(index: int) -> tuple[Mode, bool]:
-            # The starts do not depend on the key, so neither does the mode that is chosen.
-            start = ScoreState(find_start(model, np.random.default_rng(index), slack=3), root)
-            return finder.find([seed], ones, [start], _SIMULATIONS_PER_BAG)[0]
-
-        results = parallel_map(search, range(_NUM_STARTS))
-        modes = [mode for mode, found in results if found] or [results[0][0]]
-        heights = np.nan_to_num([mode.log_density for mode in modes])
-        centres = np.nan_to_num([mode.state.position for mode in modes])
-        best = modes[heaviest_mode(heights, centres)]
-        finder = finder.centred_at(best.state.position)
-        ((mode, found),) = finder.find([seed], ones, [best.state], _SIMULATIONS)
-        if not found:
-            raise self.no_mode(mode, "", "")
-        precision = np.linalg.inv(mode.state.root.astype(float))
-        check_precision(model, mode.state.position, np.linalg.norm(precision, axis=0))
-        distances = np.linalg.norm((centres - mode.state.position) @ precision.T, axis=1)
-        if np.any((distances > 3) & (heights > heights.max() - NEGLIGIBLE / 2)):
-            warn_of_modes()
-        # The Cholesky factor, so that draws do not depend on which start got here.
-        upper = np.linalg.qr(mode.state.root.astype(float).T, mode="r")
-        root = (upper.T * np.sign(np.diag(upper))).astype(mode.state.root.dtype)
-        return {"position": mode.state.position, "root": root, "decrement": float(mode.decrement)}
-
-    def no_mode(self, mode: Mode, where: str, remedy: str) -> ModelError:
-        with np.errstate(all="ignore"):
-            size = np.abs(mode.state.position) + np.linalg.norm(mode.state.root, axis=1)
-        name = self.probe.model.latent_at(int(np.nan_to_num(size, nan=np.inf).argmax()))
-        return ModelError(
-            f"The posterior has no finite mode with a positive definite precision{where}; "
-            f"site '{name}' is the least settled. It may be unidentified, separate the "
-            f"data or be a scale that collapses. Give it a tighter prior. {_REMEDY}{remedy}"
-        )
+        finder = ModeFinder(densities, self.units, prior, self.outcomes, np.zeros(model.size))
+        return Starts(model, finder, self.strict)

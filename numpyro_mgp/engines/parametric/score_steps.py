@@ -1,19 +1,21 @@
 """The parametric predictive rule: steps along the score, scaled by the information."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from numpyro_mgp.compute.seeds import as_key
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.engines.parametric.likelihood import BATCH, SiteLikelihood
+from numpyro_mgp.engines.protocol import Future
 
 
 class ScoreState(NamedTuple):
-    position: Any
-    root: Any  # root @ root.T is the inverse of the precision P
+    position: Tree
+    root: Tree  # root @ root.T is the inverse of the precision P
 
 
 @jax.tree_util.register_dataclass
@@ -23,10 +25,10 @@ class ScoreSteps:
 
     outcomes: dict[str, SiteLikelihood]
 
-    def init(self, state: ScoreState) -> Any:
+    def init(self, state: ScoreState) -> Tree:
         return state
 
-    def draw(self, rng_key: jax.Array, state: ScoreState, row: jax.Array) -> Any:
+    def draw(self, rng_key: jax.Array, state: ScoreState, row: jax.Array) -> Tree:
         """An outcome for each cell, and a key for any information that is simulated."""
         drawn = {}
         for i, (name, site) in enumerate(self.outcomes.items()):
@@ -35,11 +37,11 @@ class ScoreSteps:
             drawn[name] = jax.vmap(site.draw)(keys, values)
         return drawn, jax.random.key_data(jax.random.fold_in(rng_key, len(drawn)))
 
-    def update(self, state: ScoreState, row: jax.Array, outcome: Any) -> ScoreState:
+    def update(self, state: ScoreState, row: jax.Array, outcome: Tree) -> ScoreState:
         pieces = self._pieces(state.position, jnp.eye(len(state.position)), row, outcome)
         return lax.scan(rank_one, state, pieces, unroll=len(pieces[1]) < 4)[0]
 
-    def _pieces(self, position: jax.Array, directions: jax.Array, row: Any, outcome: Any) -> Any:
+    def _pieces(self, position: jax.Array, directions: jax.Array, row: Tree, outcome: Tree) -> Tree:
         drawn, key = outcome
         pieces = [
             _innovations(site, as_key(key), position, directions, row, drawn[name])
@@ -47,7 +49,7 @@ class ScoreSteps:
         ]
         return tuple(jnp.concatenate(parts) for parts in zip(*pieces, strict=True))
 
-    def tail(self, rng_key: jax.Array, state: ScoreState, future: Any) -> ScoreState:
+    def tail(self, rng_key: jax.Array, state: ScoreState, future: Future) -> ScoreState:
         noise = jax.random.normal(rng_key, state.position.shape)
         return state._replace(position=state.position + state.root @ noise)
 
@@ -58,11 +60,11 @@ class ScoreSteps:
 class Factored(NamedTuple):
     """A state whose root is root @ (I − leftᵀ @ right), with ``count`` rows of each filled."""
 
-    position: Any
-    root: Any
-    left: Any
-    right: Any
-    count: Any
+    position: Tree
+    root: Tree
+    left: Tree
+    right: Tree
+    count: Tree
 
     def turned(self, vector: jax.Array) -> jax.Array:
         return _less_updates(vector, self.right, self.left)
@@ -82,8 +84,8 @@ class FactoredSteps(ScoreSteps):
         empty = jnp.zeros((self.rank, len(state.position)))
         return Factored(*state, empty, empty, 0)
 
-    def update(self, state: Any, row: jax.Array, outcome: Any) -> Any:
-        def add(state: Factored, piece: Any) -> Any:
+    def update(self, state: Tree, row: jax.Array, outcome: Tree) -> Tree:
+        def add(state: Factored, piece: Tree) -> Tree:
             whitened = _less_updates(piece[0], state.left, state.right)
             gain = state.turned(whitened)
             step, fall = _step_and_fall(whitened, gain, piece[1])
@@ -94,7 +96,7 @@ class FactoredSteps(ScoreSteps):
         state, steps = lax.scan(add, state, self._pieces(state.position, state.root, row, outcome))
         return state._replace(position=state.position + state.root @ steps.sum(0))
 
-    def tail(self, rng_key: jax.Array, state: Any, future: Any) -> Any:
+    def tail(self, rng_key: jax.Array, state: Tree, future: Future) -> Tree:
         noise = state.turned(jax.random.normal(rng_key, state.position.shape))
         return state._replace(position=state.position + state.root @ noise)
 
@@ -125,14 +127,14 @@ def _innovations(
     # Enough draws that the simulated information has full rank.
     rounds = 2 + size // 4
 
-    def one(key: jax.Array, values: Any, jacobian: jax.Array, outcome: jax.Array) -> Any:
+    def one(key: jax.Array, values: Tree, jacobian: jax.Array, outcome: jax.Array) -> Tree:
         mean, information = site.information(as_key(key), values, rounds)
         score = site.score(values, outcome) - mean
         if site.simulated:  # the noise in the mean has added to the variance
             score *= (1 + 1 / (rounds * BATCH)) ** -0.5
         floor = 1e-4 * jnp.diag(information)
 
-        def eliminate(carry: Any, k: jax.Array) -> Any:
+        def eliminate(carry: Tree, k: jax.Array) -> Tree:
             # A Cholesky step that skips redundant parameters, such as one of K logits.
             information, score = carry
             pivot = information[k, k]
@@ -150,7 +152,7 @@ def _innovations(
     return factors, jnp.where(mask[:, None], innovations, 0).ravel()
 
 
-def rank_one(state: ScoreState, piece: Any) -> tuple[ScoreState, None]:
+def rank_one(state: ScoreState, piece: Tree) -> tuple[ScoreState, None]:
     """Add g gᵀ to P, and take a step whose covariance is the fall in P⁻¹.
 
     Updating a square root of P⁻¹ keeps it positive definite in float32.
@@ -161,6 +163,6 @@ def rank_one(state: ScoreState, piece: Any) -> tuple[ScoreState, None]:
     return ScoreState(state.position + step, state.root - jnp.outer(fall, whitened)), None
 
 
-def _step_and_fall(whitened: jax.Array, gain: jax.Array, innovation: jax.Array) -> Any:
+def _step_and_fall(whitened: jax.Array, gain: jax.Array, innovation: jax.Array) -> Tree:
     norm = jnp.sqrt(1 + whitened @ whitened)
     return gain * innovation / norm, gain / (norm * (norm + 1))

@@ -4,13 +4,13 @@ A curve has a row for each coefficient and a column for each level. It is in whi
 units, so float32 is enough, and twice as fast.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from scipy.special import ndtri
+
+from numpyro_mgp.compute.trees import Tree
 
 NUM_CELLS = 200
 GRID = (np.arange(1, NUM_CELLS) / NUM_CELLS).astype(np.float32)
@@ -27,7 +27,7 @@ _SCORES = normal_scores(GRID)
 _NODES = normal_scores((np.arange(2 * NUM_CELLS) + 0.5) / (2 * NUM_CELLS))
 
 
-def innovation(score: Any, bandwidth: Any, step: Any) -> jax.Array:
+def innovation(score: Tree, bandwidth: Tree, step: Tree) -> jax.Array:
     """u − H_ρ(u, v) at every level u, with ρ² = 1 − c/√step and score = Φ⁻¹(v)/√2."""
     gap = jnp.asarray(bandwidth * lax.rsqrt(step), np.float32)[..., None]
     centre = jnp.sqrt(1 - gap) * jnp.asarray(score, np.float32)[..., None]
@@ -35,7 +35,7 @@ def innovation(score: Any, bandwidth: Any, step: Any) -> jax.Array:
 
 
 def remainder(
-    rng_key: jax.Array, size: int, bandwidth: Any, seen: Any, num_steps: float, frozen: bool
+    rng_key: jax.Array, size: int, bandwidth: Tree, seen: Tree, num_steps: float, frozen: bool
 ) -> jax.Array:
     """``size`` Gaussian curves with the covariance of the next ``num_steps`` steps.
 
@@ -56,7 +56,7 @@ def remainder(
     return jax.random.normal(rng_key, (size, len(GRID)), np.float32) @ root.T.astype(np.float32)
 
 
-def at_levels(curves: Any, levels: Any) -> Any:
+def at_levels(curves: Tree, levels: Tree) -> Tree:
     """Interpolate along the last axis. Beyond the grid, a curve is flat."""
     place = (levels * NUM_CELLS - 1).clip(0, len(GRID) - 1)
     below = place.astype(np.int32).clip(0, len(GRID) - 2)

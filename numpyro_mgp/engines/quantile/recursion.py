@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax import lax
 
 from numpyro_mgp.compute.batching import chunks, concatenate
 from numpyro_mgp.compute.runtime import call_compiled, jit
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.engines.quantile.curves import GRID, NUM_CELLS, RATE, innovation, normal_scores
 from numpyro_mgp.engines.quantile.whitening import Whitened
 
@@ -41,7 +41,7 @@ class Recursion:
     def independent(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return np.concatenate([self.stratified(rng, 1) for _ in range(count)])
 
-    def run(self, rows: np.ndarray, bandwidths: Any, scored: bool = False) -> Any:
+    def run(self, rows: np.ndarray, bandwidths: Tree, scored: bool = False) -> Tree:
         """Each ordering's last curve and, if ``scored``, its log predictive density."""
         bandwidths = np.broadcast_to(bandwidths, len(rows)).astype(np.float32)
         padding = self.data.length - len(self.data.y)
@@ -62,7 +62,7 @@ class Recursion:
         return _BANDWIDTHS[scores.argmax()], curves[scores.argmax()]
 
     def average(
-        self, rng: np.random.Generator, bandwidth: float, measure: Callable[[np.ndarray], Any]
+        self, rng: np.random.Generator, bandwidth: float, measure: Callable[[np.ndarray], Tree]
     ) -> tuple[np.ndarray, int, float]:
         """The mean curve, the orderings used and the largest standard error of ``measure``.
 
@@ -79,12 +79,14 @@ class Recursion:
 
 
 @partial(jit, static_argnames="crude")
-def _passes(table: Any, start: Any, rows: Any, bandwidths: Any, scored: Any, crude: bool) -> Any:
+def _passes(
+    table: Tree, start: Tree, rows: Tree, bandwidths: Tree, scored: Tree, crude: bool
+) -> Tree:
     # An outcome's level, by its cell of the curve. Midpoints keep the outer cells unbiased.
     cells = np.arange(NUM_CELLS)
     scores = jnp.asarray(normal_scores(cells / len(GRID) if crude else (cells + 0.5) / NUM_CELLS))
 
-    def step(carry: Any, rows: jax.Array) -> Any:
+    def step(carry: Tree, rows: jax.Array) -> Tree:
         curves, total, count = carry
         *x, y = table[rows].T[..., None]
         predicted = reduce(jnp.add, (a * b for a, b in zip(curves, x, strict=True)))
@@ -106,7 +108,7 @@ def _passes(table: Any, start: Any, rows: Any, bandwidths: Any, scored: Any, cru
 def _log_density(predicted: jax.Array, y: jax.Array, below: jax.Array) -> jax.Array:
     """Minus the log slope of the sorted curve at y, from the four values around it."""
 
-    def under(limit: jax.Array, compare: Any) -> jax.Array:
+    def under(limit: jax.Array, compare: Tree) -> jax.Array:
         return jnp.where(compare(predicted, limit), predicted, -np.inf).max(-1, keepdims=True)
 
     def over(limit: jax.Array) -> jax.Array:

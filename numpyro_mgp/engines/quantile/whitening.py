@@ -1,10 +1,11 @@
 """A bag's data in whitened units, and the curve that its fit starts from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.engines.quantile.curves import GRID
 
 STARTS = ("quantiles", "quartiles", "range")
@@ -17,16 +18,16 @@ _TAIL_ROWS = 10
 class Scaling(NamedTuple):
     """An outcome's quantiles are whiten(x) @ (line + scale × curve)."""
 
-    centre: Any
-    turn: Any  # its columns combine the intercept and the centred covariates
-    line: Any
-    scale: Any
+    centre: Tree
+    turn: Tree  # its columns combine the intercept and the centred covariates
+    line: Tree
+    scale: Tree
 
-    def whiten(self, X: Any) -> Any:
+    def whiten(self, X: Tree) -> Tree:
         return self.turn[0] + (X - self.centre) @ self.turn[1:]
 
     @property
-    def to_columns(self) -> Any:
+    def to_columns(self) -> Tree:
         """Turns whitened coefficients into those of the intercept and the user's columns."""
         return self.turn - np.eye(len(self.turn), 1) * (self.centre @ self.turn[1:])
 

@@ -1,0 +1,54 @@
+"""What `compare` does when a method fails."""
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, draws
+from numpyro import sample
+
+import numpyro_mgp as mgp
+from numpyro_mgp.engines import GaussianMean, Parametric
+
+Y = np.linspace(0.1, 3, 40)
+
+
+def location(y):
+    sample("y", dist.Normal(sample("mu", dist.Normal(0, 100)), 1), obs=y)
+
+
+class Broken(GaussianMean):
+    def tail(self, rng_key, state, future):
+        raise RuntimeError("out of order")
+
+
+def test_a_failure_loses_no_finished_fit_and_is_never_silent():
+    with pytest.warns(mgp.ReliabilityWarning, match="left out.*RuntimeError: out of order") as seen:
+        fits = mgp.compare(location, Broken(), num_bags=20).run(KEY, Y)
+    assert list(fits) == ["Bayes", "BayesBag"]
+    assert [str(warning.message).split()[0] for warning in seen] == ["bMGP", "MGP"]
+
+
+def test_an_unforeseen_error_of_the_default_engine_falls_back_with_a_warning(monkeypatch):
+    monkeypatch.setattr(Parametric, "bind", lambda *_: 1 / 0)
+    with pytest.warns(mgp.ReliabilityWarning, match="is a copy of Bayes"):
+        fits = mgp.compare(location, num_bags=20).run(KEY, Y)
+    for copy, original in (("MGP", "Bayes"), ("bMGP", "BayesBag")):
+        attrs = fits[copy].posterior.attrs
+        assert (attrs["method"], attrs["engine"]) == (copy, "PosteriorPredictive")
+        assert "ZeroDivisionError" in attrs["engine_reason"]
+        np.testing.assert_array_equal(draws(fits[copy], "mu"), draws(fits[original], "mu"))
+
+
+def test_an_engine_with_no_model_is_spared_the_options_of_one():
+    fits = mgp.compare(location, GaussianMean(), num_bags=20, data_sites=["y"]).run(KEY, Y)
+    assert fits["bMGP"].posterior.attrs["engine"] == "GaussianMean"
+
+
+@pytest.mark.slow
+def test_a_family_that_cannot_be_simulated_here_falls_back():
+    def truncated(y):
+        base = dist.StudentT(4.0, sample("mu", dist.Normal(1, 1)), 1.0)
+        sample("y", dist.TruncatedDistribution(base, low=0.0), obs=y)
+
+    fits = mgp.compare(truncated, num_bags=8).run(KEY, Y)
+    assert "cannot be simulated" in fits["MGP"].posterior.attrs["engine_reason"]
