@@ -27,7 +27,7 @@ Variable = tuple[list[str], np.ndarray, dict[str, str]]
 
 class Record(NamedTuple):
     columns: Columns
-    params: Mapping[str, list[np.ndarray]]  # the leaves of each
+    params: Mapping[str, Mapping[int, np.ndarray]]  # each one's arrays, by place among its leaves
 
 
 def record(call: Call, params: Mapping[str, Tree] | None = None) -> dict[str, Variable]:
@@ -35,7 +35,8 @@ def record(call: Call, params: Mapping[str, Tree] | None = None) -> dict[str, Va
     columns = columns_of(call)
     for site, tree in (params or {}).items():
         for place, leaf in enumerate(jax.tree.leaves(tree)):
-            columns[_PARAM, site, str(place)] = Column(np.asarray(leaf), "numpy")
+            if isinstance(leaf, float) or isinstance(getattr(leaf, "dtype", None), np.dtype):
+                columns[_PARAM, site, str(place)] = Column(np.asarray(leaf), "numpy")
     variables: dict[str, Variable] = {}
     for path, column in columns.items():
         name = re.sub(r"\W+", "_", " ".join(path), flags=re.ASCII).strip("_")[:100] or "column"
@@ -53,13 +54,13 @@ def record(call: Call, params: Mapping[str, Tree] | None = None) -> dict[str, Va
 def read_record(group: xr.Dataset) -> Record | None:
     """None for a group that another library made."""
     columns: dict[Path, Column] = {}
-    params: dict[str, list[np.ndarray]] = {}
+    params: dict[str, dict[int, np.ndarray]] = {}
     for variable in group.data_vars.values():
         if "argument" in variable.attrs:
             notes = json.loads(variable.attrs["argument"])
             path, column = tuple(notes["path"]), _decoded(variable.values, notes)
             if path[0] == _PARAM:
-                params.setdefault(path[1], []).append(column.values)
+                params.setdefault(path[1], {})[int(path[2])] = column.values
             else:
                 columns[path] = column
     return Record(columns, params) if columns or params else None

@@ -78,6 +78,7 @@ class Attributes:
     tightened: int = 0
     out_of_bag_reason: str | None = None  # why the fit has no such scores
     inputs: str | None = None
+    precision: str | None = None  # of the run that made it; version 0.2 did not say
 
     @classmethod
     def of(cls, source: Fit | xr.Dataset | Draws) -> "Attributes":

@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 from numpyro_mgp.compute.runtime import float_dtype
-from numpyro_mgp.compute.seeds import key_data
+from numpyro_mgp.compute.seeds import as_key, key_data
+from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.data.call import Argument
-from numpyro_mgp.data.columns import columns_of
+from numpyro_mgp.data.columns import Columns, columns_of, is_traced
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.fitting.means import mean_of
 from numpyro_mgp.fitting.preprocessing import Point, Rerun, TraceFn, hold_preprocessing
 from numpyro_mgp.functionals.population import NUM_REPLICATES, Arrays, Population
 from numpyro_mgp.model import families
+from numpyro_mgp.model.indices import check_indices
 from numpyro_mgp.model.site_tables import unravel
 from numpyro_mgp.model.sites import Site, read_site, simulate
 from numpyro_mgp.structure.owners import Structure
@@ -36,7 +39,10 @@ class ModelPopulation(Population):
         rerun: TraceFn = self._rerun
         if changes:
             changed = replace(self._rerun, call=self.call.changed(changes))
-            rerun = hold_preprocessing(changed, columns_of(self.call), self._trial_points())
+            fitted, points = columns_of(self.call), self._trial_points()
+            rerun = hold_preprocessing(changed, fitted, points)
+            if _has_new_codes(fitted, columns_of(changed.call)):
+                self._check_codes(rerun, points[0])
 
         def means(key: jax.Array) -> Arrays:
             sites = self._sites(key, rerun)
@@ -64,6 +70,15 @@ class ModelPopulation(Population):
         position, rng = self._structure.probe.position, np.random.default_rng(0)
         positions = position, position + rng.uniform(0.2, 0.5, len(position))
         return [self._point(x.astype(float_dtype()), key_data(rng)) for x in positions]
+
+    def _check_codes(self, rerun: TraceFn, point: Point) -> None:
+        def terms(point: Point) -> list[jax.Array]:
+            trace = rerun(point._replace(key=as_key(point.key)))
+            return [read_site(trace[name]).log_prob() for name in self._structure.rows.sites]
+
+        with jax.core.eval_context():
+            rows, remedy = [len(self.row_weights)], "Change it to a level that the data have."
+            check_indices(Program.trace(terms, point), point, rows=rows, remedy=remedy)
 
     def _sites(self, key: jax.Array, rerun: TraceFn | None = None) -> dict[str, Site]:
         trace = (rerun or self._rerun)(self._point(self._position, key))
@@ -106,6 +121,18 @@ class ModelPopulation(Population):
             new = simulated[name].reshape(-1, *observed.shape[1:])
             outcomes[name] = jnp.concatenate([observed, new])
         return outcomes
+
+
+def _has_new_codes(fitted: Columns, changed: Columns) -> bool:
+    """Whether whole numbers or labels took values that the fit's check of indices has not met."""
+    if any(map(is_traced, changed.values())):
+        return False
+    pairs = ((fitted[path].values, x.values) for path, x in changed.items() if path in fitted)
+    return any(
+        not pd.Series(np.ravel(new)).isin(np.ravel(old)).all()
+        for old, new in pairs
+        if old.dtype.kind in "iuO"
+    )
 
 
 def check_population(structure: Structure, finite: bool) -> None:

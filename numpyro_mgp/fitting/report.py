@@ -57,7 +57,7 @@ def report(
         {name: site.plates for name, site in model.sites.items()},
         {**attrs, **precision_attrs(), "inputs": fingerprint.to_attr(model.given)},
         variable_attrs=_variable_attrs(sampler, positions, values),
-        constant_data=record(model.given),
+        constant_data=record(model.given, model.params),
         unmasked={name: kept for name, kept in unmasked.items() if not kept.all()},
     )
     return _with_bag_reports(sampler, job, positions, draws) if job.bags else draws

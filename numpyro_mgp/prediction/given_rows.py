@@ -16,8 +16,9 @@ from numpyro_mgp.fits.attributes import Attributes
 from numpyro_mgp.fits.inference_data import Fit, from_groups, group_of, is_fit
 from numpyro_mgp.fitting.preprocessing import Rerun, hold_preprocessing
 from numpyro_mgp.jobs.draws import saved_name
+from numpyro_mgp.model.conversion import on_first_form
 from numpyro_mgp.model.kernels import ModelOrKernel, model_of
-from numpyro_mgp.model.traced import on_first_form
+from numpyro_mgp.prediction.fitted_params import with_fitted_params
 from numpyro_mgp.prediction.new_rows import Observed, check_shared_latents, read_rows
 from numpyro_mgp.prediction.replay import Replay, Saved
 
@@ -92,15 +93,19 @@ class GivenRows:
         like: fingerprint.Fingerprint | None = None,
     ) -> "GivenRows":
         """``like`` is the fingerprint of earlier rows, whose order of columns these take too."""
-        require_precision(Attributes.of(fit).stored.get("precision"))
+        require_precision((attrs := Attributes.of(fit)).precision)
         saved, call = read_fit(fit), Call(model_of(model), args, kwargs).completed()
         call = fingerprint.align(fingerprint.align(call, like or {}), saved.inputs or {})
-        rerun = Rerun(call, fresh)
+        is_old = attrs.method is not None and attrs.precision is None
+        rerun = Rerun(with_fitted_params(call, saved.record, is_old), fresh)
         if saved.record:
+            on_first_form(call, lambda _: None)  # for its check of the precision
             trace = hold_preprocessing(rerun, saved.record.columns, saved.points, bool(fresh))
             replay = Replay.create(trace, rerun, saved)
         else:
-            replay = on_first_form(call, lambda x: Replay.create(Rerun(x, fresh), rerun, saved))
+            replay = on_first_form(
+                rerun.call, lambda x: Replay.create(Rerun(x, fresh), rerun, saved)
+            )
         observed = read_rows(replay)
         are_fitted = _are_fitted(call, saved, observed)
         if not are_fitted:

@@ -5,13 +5,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 
-from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.compute.tracing import run
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.fitting.preprocessing import ModelTrace
+from numpyro_mgp.model.indices import check_indices
+from numpyro_mgp.model.overflow import check_overflow
 from numpyro_mgp.prediction.replay import NO_KEY, Replay, Saved, given_outcome, log_density
+
+_REMEDY = (
+    "Use the fit's codes for groups and levels, or `NewGroups` for groups that it has not seen."
+)
 
 
 class Observed(NamedTuple):
@@ -38,12 +43,16 @@ def read_rows(replay: Replay) -> dict[str, Observed]:
             found[name] = Observed._make((given.value, mask, density, given.is_seen))
         return found
 
-    error, found = run(replay.program(read), replay.take(0), NO_KEY, how=_with_checked_indices)
-    if message := error.get():
-        raise DataError(
-            f"These arguments index past the end of an array ({message.strip()}). Use the "
-            "fit's codes for groups and levels, or `NewGroups` for groups that it has not seen."
-        )
+    program, args = replay.program(read), (replay.take(0), NO_KEY)
+    rows = {n for outcome in replay.outcomes.values() for n in outcome.shape}
+    check_indices(
+        program.select(lambda found: [x.density for x in found.values()]),
+        *args,
+        rows=rows,
+        remedy=_REMEDY,
+    )
+    check_overflow(program, *args)
+    found = run(program, *args)
     for name, site in found.items():
         if (bad := site.mask & ~site.is_defined).any():
             raise DataError(
@@ -51,11 +60,6 @@ def read_rows(replay: Replay) -> dict[str, Observed]:
                 f"{np.argwhere(np.atleast_1d(bad))[0].tolist()}. Check the covariates for NaN."
             )
     return found
-
-
-def _with_checked_indices(program: Program, *args: Tree) -> Tree:
-    """JAX would clamp an unknown group's code to the last group's."""
-    return checkify.checkify(program.__call__, checkify.index_checks)(*args)
 
 
 def check_shared_latents(replay: Replay, saved: Saved) -> None:

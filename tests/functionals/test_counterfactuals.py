@@ -113,3 +113,11 @@ def test_a_model_that_closes_over_its_other_rows():
     np.testing.assert_allclose(draws(fit, "average_effect"), draws(fit, "b")[:, 1], 1e-4)
     with pytest.raises(mgp.ModelError, match="pass it as an argument"):
         fitted(lambda arm: outcome(arm - arm.mean(), age, y), effect, arm)
+
+
+def test_a_level_that_the_model_lacks_is_refused():
+    def model(arm, age, y):
+        outcome(jnp.arange(2.0)[arm], age, y)
+
+    with pytest.raises(mgp.DataError, match="length 2 with 2"):
+        fitted(model, average_effect({"arm": 2}, {"arm": 0}), *trial())

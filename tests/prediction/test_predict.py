@@ -1,4 +1,5 @@
 import arviz as az
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -78,7 +79,9 @@ def by_level(level, y=None):
         (linear, np.array([[1, 2], [1, np.nan]]), "NaN"),
         (linear, X[:0], "no rows"),
         (regression, X[:5], "no draws of site 'sigma'"),
-        (by_level, np.array([0, 1, 2, 1]), "past the end"),
+        (by_level, np.array([0, 1, 2, 1]), "length 2 with 2"),
+        (by_level, np.array([0, 1, -1, 1]), "negative codes"),
+        (by_level, np.array([-1]), "negative codes"),
         (standardised, X[:5], "depends on the other rows"),
         (standardised, X[:1], "depends on the other rows"),
         (standardised, np.arange(10).reshape(5, 2), "depends on the other rows"),
@@ -87,3 +90,45 @@ def by_level(level, y=None):
 def test_rows_that_would_get_a_wrong_prediction_are_refused(model, rows, message):
     with pytest.raises(ValueError, match=message):
         mgp.predict(KEY, model, fit_of({"beta": np.ones((8, 2))}), rows)
+
+
+def test_a_deliberate_fill_is_accepted():
+    def model(level, y=None):
+        beta = numpyro.sample("beta", dist.Normal(jnp.zeros(2), 1))
+        numpyro.sample("y", dist.Normal(beta.at[level].get(mode="fill", fill_value=0), 1e-6), obs=y)
+
+    found = mgp.predict(KEY, model, fit_of({"beta": [[3, 4]]}), np.array([1, 7]))["predictions"]
+    np.testing.assert_allclose(found["y"][0, 0], [4, 0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        lambda: lambda key: {"w": 1 + jax.random.uniform(key)},
+        pytest.param(lambda: {"w": np.random.default_rng().uniform(1, 2)}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_random_param_keeps_its_fitted_value(init, tmp_path):
+    def model(x, y=None):
+        slope = numpyro.sample("b", dist.Normal(0, 10)) * numpyro.param("layer", init())["w"]
+        numpyro.sample("y", dist.Normal(slope * x, 0.01), obs=y)
+
+    effect = mgp.functionals.average_effect({"x": 1.0}, {"x": 0.0})
+    fit = mgp.MGP(mgp.engines.Parametric(model), effect).run(KEY, X[:, 1], 2 * X[:, 1])
+    np.testing.assert_allclose(fit.posterior["average_effect"], 2, atol=0.01)
+    fit.to_netcdf(tmp_path / "fit.nc")
+    found = mgp.predict(KEY, model, az.from_netcdf(tmp_path / "fit.nc"), np.array([10.0]))
+    np.testing.assert_allclose(found["predictions"]["y"], 20, atol=0.1)
+
+
+def test_a_fit_in_float64_predicts_in_float64():
+    def model(x, y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) + x, 1), obs=y)
+
+    fit = fit_of({"a": [1e9 + 0.25] * 4})
+    fit.posterior.attrs["precision"] = "float64"
+    assert mgp.predict(KEY, model, fit, X[:5, 1])["predictions"]["y"].dtype == np.float64
+    y = 1e9 + 0.25 + X[:19, 1] + np.linspace(0.1, 1.9, 19)
+    sets = mgp.SplitConformal(model, fit).calibrate(X[:19, 1], y).predict(np.zeros(2))
+    np.testing.assert_array_equal(sets.contains(1e9 + np.array([2, 2.1])), [True, False])
+    np.testing.assert_allclose(sets.upper - 1e9, 2.05, atol=0.01)

@@ -62,4 +62,4 @@ def test_nested_arguments_and_params_survive_netcdf(tmp_path):
     assert isinstance(found["parts"][0], jnp.ndarray)
     np.testing.assert_array_equal(found["parts"][1].x, np.eye(2))
     pd.testing.assert_series_equal(found["s"], value["s"])
-    assert [x.tolist() for x in kept.params["net$params"]] == [[1], [0, 0]]
+    assert [x.tolist() for x in kept.params["net$params"].values()] == [[1], [0, 0]]

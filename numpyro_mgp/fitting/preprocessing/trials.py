@@ -11,7 +11,7 @@ from numpyro_mgp.compute.precision import PrecisionError
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.fitting.preprocessing.reading import Reading, filler
 from numpyro_mgp.fitting.preprocessing.rerun import Point, Rerun
-from numpyro_mgp.model.traced import on_first_form
+from numpyro_mgp.model.conversion import first_form
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,7 @@ def attempt(call: Call, fn: Callable[[Call], Result]) -> Result | ValueError:
     """An error only rules this call out."""
     try:
         with np.errstate(all="ignore"):
-            return on_first_form(call, fn)
+            return first_form(call, fn)
     except PrecisionError:
         raise
     except ValueError as error:
