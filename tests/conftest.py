@@ -1,10 +1,17 @@
 import matplotlib
+import numpy as np
 import pytest
 from hypothesis import settings
 
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    """A test's own generator, so that its data do not depend on the tests before it."""
+    return np.random.default_rng(0)
 
 
 @pytest.fixture

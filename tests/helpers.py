@@ -6,6 +6,12 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
 
+from numpyro_mgp.data.call import Call
+from numpyro_mgp.model.start import read_model
+from numpyro_mgp.resampling.design import Design
+from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.owners import find_structure
+
 KEY = jax.random.key(0)
 # The suite makes about a thousand comparisons, so a false alarm has a chance near 1%.
 Z = 4.4
@@ -106,3 +112,17 @@ def assert_same_fit(a, b):
         assert list(a[group].data_vars) == list(b[group].data_vars)
         for name, values in a[group].data_vars.items():
             np.testing.assert_allclose(1.0 * values, 1.0 * b[group][name], 1e-4, 1e-4, err_msg=name)
+
+
+def structure_of(model, *args, **options):
+    observed = Observed(read_model(Call(model, args, {})))
+    return find_structure(observed, Design(**options), ())
+
+
+def partition(structure):
+    """The outcomes of each unit."""
+    probe, found = structure.probe, {}
+    for name, values in probe.model.outcomes.items():
+        for unit, y in zip(structure.term_owners[probe.slices[name]], values.flat, strict=True):
+            found.setdefault(unit, set()).add(y)
+    return set(map(frozenset, found.values()))

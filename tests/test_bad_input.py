@@ -86,7 +86,7 @@ def test_an_improper_posterior_is_refused():
         ({"groups": with_value(LABELS * 1.0, np.nan)}, "missing labels, the first at row 3"),
         ({"groups": np.zeros(40)}, "one group"),
         ({"groups": "school"}, "no such argument"),
-        ({"groups": LABELS, "strata": np.arange(40) < 20}, "splits a group"),
+        ({"groups": np.arange(40) // 8, "strata": np.arange(40) < 20}, "splits a group"),
         ({"strata": np.arange(40)}, "Every stratum holds one unit"),
         ({"strata": LABELS, "size": 4}, "leaves a stratum empty"),
         ({"block_size": 30}, "twice as long"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -31,8 +31,9 @@ from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.identity import split_programs
 from numpyro_mgp.jobs.sampler import Identity, Request
 from numpyro_mgp.resampling.bags import Bags
+from numpyro_mgp.resampling.design import Design
 from numpyro_mgp.resampling.starvation import starved_column
-from numpyro_mgp.resampling.units import Design, Units, make_units
+from numpyro_mgp.resampling.units import Units, make_units
 
 # The options that name or score a model's sites, and their values when they are not given.
 MODEL_OPTIONS = {"log_likelihood": False, "data_sites": None, "global_sites": ()}
@@ -62,8 +63,13 @@ class EngineSampler:
         with scoped_precision(engine.float64):
             data = jax.tree.map(np.asarray, engine.prepare(*call.args, **call.kwargs))
             num_rows = _count_rows(name, jax.tree.leaves(data))
-            design = (request.design or Design()).resolve(arguments)
-            units = make_units(design, np.ones(num_rows, bool))
+            codes = (request.design or Design()).resolve(arguments)
+            if codes.frequencies is not None and codes.frequencies is not False:
+                rows, codes = codes.expanded(num_rows)
+                take = partial(_take_rows, rows, num_rows)
+                data, args, kwargs = jax.tree.map(take, (data, call.args, call.kwargs))
+                call, num_rows = Call(engine.prepare, args, kwargs), len(rows)
+            units = make_units(codes, np.ones(num_rows, bool))
             plan = engine.plan(data, arguments)
             tuned, horizon = plan.engine, plan.engine.default_horizon(num_rows)
             has_tail = defines(tuned, "tail")
@@ -237,6 +243,10 @@ def _prior_attrs(results: Mapping[str, Tree]) -> Attrs:
     """For `tighten`, from an engine that reports how strong its prior is."""
     found = {k: np.median(x) for k, x in results["stats"].items() if k.startswith("prior_")}
     return found and {**found, "prior_site": ", ".join(results["estimate"])}
+
+
+def _take_rows(rows: np.ndarray, length: int, value: Tree) -> Tree:
+    return value[rows] if np.shape(value)[:1] == (length,) else value
 
 
 def _count_rows(name: str, columns: list[np.ndarray]) -> int:

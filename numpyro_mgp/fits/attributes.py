@@ -14,7 +14,7 @@ import xarray as xr
 
 from numpyro_mgp.fits.inference_data import Fit, group_of, is_fit
 from numpyro_mgp.jobs.draws import Attrs, Draws
-from numpyro_mgp.resampling import small_sample
+from numpyro_mgp.resampling.small_sample import PriorStrength, Sizes
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -122,16 +122,20 @@ class Attributes:
         return json.loads(self.inputs) if self.inputs else None
 
     @property
+    def sizes(self) -> Sizes:
+        return Sizes(**_values(Sizes, self.stored))
+
+    @property
     def too_small(self) -> str | None:
-        return small_sample.too_small(self.stored)
+        return self.sizes.too_small
 
     @property
     def too_informed(self) -> str | None:
-        return small_sample.too_informed(self.stored)
+        return PriorStrength(**_values(PriorStrength, self.stored)).too_informed
 
     @property
     def cautious_inflation(self) -> float:
-        return small_sample.inflation(self.stored, cautious=True)
+        return self.sizes.inflation(cautious=True)
 
     @property
     def expected_ratio(self) -> float:

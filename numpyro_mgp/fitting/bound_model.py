@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,15 +13,17 @@ from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.fitting.model_population import ModelPopulation, check_population
 from numpyro_mgp.functionals.population import apply_functionals
+from numpyro_mgp.jobs import Job
+from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.identity import split_programs
 from numpyro_mgp.jobs.sampler import Identity, Request
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.model.traced import without_nan
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.starvation import is_crowded, starved_column
-from numpyro_mgp.resampling.units import Design, Units
+from numpyro_mgp.resampling.units import Units
+from numpyro_mgp.structure.data_sites import Observed
 from numpyro_mgp.structure.owners import Structure, find_structure
-from numpyro_mgp.structure.rows import find_rows
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,17 @@ class BoundModel:
     request: Request
 
     @cached_property
+    def observed(self) -> Observed:
+        return Observed(self.probe, self.request.data_sites)
+
+    @cached_property
     def structure(self) -> Structure:
         request = self.request
-        design = request.design or Design()
-        structure = find_structure(self.probe, design, request.data_sites, request.global_sites)
+        structure = find_structure(self.observed, request.design, request.global_sites)
+        if structure.doubt and (request.design or request.functionals):
+            raise structure.doubt
         units = structure.units
-        if request.design and structure.series and units.kind == "rows" and not units.block_size:
+        if request.design and units.kind == "rows" and not units.block_size and structure.series:
             raise ModelError(
                 f"{structure.series}, so the rows are a time series and cannot be "
                 "resampled one by one. Pass `block_size=` for one series, or `groups=` "
@@ -50,11 +57,21 @@ class BoundModel:
         return self.structure.units
 
     @property
-    def sizes(self) -> dict[str, Any]:
+    def sizes(self) -> Attrs:
         return {
             **self.units.attrs,
             "num_parameters": int(np.sum(self.structure.parameter_owners < 0)),
         }
+
+    def for_job(self, job: Job) -> Self:
+        return self
+
+    @property
+    def outline(self) -> Draws:
+        model, functional = self.probe.model, self.functional
+        shapes = self.outputs.shapes[0] | (functional.shapes if functional else {})
+        plates = {name: site.plates for name, site in model.sites.items()}
+        return Draws.outline(shapes, model.outcomes, plates, log_likelihood=self.outputs.shapes[1])
 
     @property
     def identity(self) -> Identity:
@@ -75,13 +92,19 @@ class BoundModel:
         """A global latent site that the data inform but some of these bags would not."""
         structure, probe, model = self.structure, self.probe, self.probe.model
         is_data = structure.rows.of_term >= 0
-        parameters = np.flatnonzero((structure.parameter_owners < 0) & probe.moving(is_data))
-        if not len(parameters):
+        informed = (structure.parameter_owners < 0) & model.dependence.moving(is_data)
+        if structure.local_sites:  # whose prior's parameters read no data in the centred form
+            priors = (x for name, x in structure.priors.items() if name in structure.local_sites)
+            informed &= ~model.mask_of(name for prior in priors for name in prior.parents)
+        if not len(parameters := np.flatnonzero(informed)):
             return None
         if is_crowded(len(parameters), int(is_data.sum()), bags):
-            return max(model.latents, key=lambda name: np.prod(model.latents[name].shape))
-        jacobian = probe.jacobian(parameters, is_data)
-        column = starved_column(jacobian, structure.term_owners[is_data], bags)
+            return max(
+                {model.latent_at(j) for j in parameters.tolist()},
+                key=lambda k: (model.mask_of([k]).sum(), k),
+            )
+        owners, rows = structure.term_owners[is_data], structure.rows.of_term[is_data]
+        column = starved_column(probe.jacobian(parameters, is_data), owners, bags, rows)
         return None if column is None else model.latent_at(int(parameters[column]))
 
     @cached_property
@@ -89,7 +112,7 @@ class BoundModel:
         """Position -> the model's variables, and its log likelihood if that is wanted."""
         model, request = self.probe.model, self.request
         wanted = request.log_likelihood and request.design is None
-        sites = find_rows(self.probe, request.data_sites).sites if wanted else ()
+        sites = self.observed.data_sites if wanted else ()
         return model.program.select(lambda t: (t["values"], {n: t["terms"][n] for n in sites}))
 
     @cached_property

@@ -23,8 +23,6 @@ from numpyro_mgp.model.indices import check_indices
 from numpyro_mgp.model.site_tables import unravel
 from numpyro_mgp.model.sites import Site, read_site, simulate
 from numpyro_mgp.structure.owners import Structure
-from numpyro_mgp.structure.rows import data_arrays
-from numpyro_mgp.structure.series import columns
 from numpyro_mgp.structure.simulable import check_simulable, rows_first
 
 _REMEDY = "Leave out `functional`, and compute what you need from the parameter draws."
@@ -156,12 +154,8 @@ def check_population(structure: Structure, finite: bool) -> None:
             raise ModelError(
                 f"Site '{name}' is partly masked, so a finite population has gaps. Use `tail=True`."
             )
-        # The trace holds other outcomes at their observed values, so they could not vary.
-        inputs = columns(data_arrays(model, name), rows.count)
-        for other in set(rows.sites) - {name}:
-            outcome = columns([model.outcomes[other]], rows.count)
-            if any((inputs == column[:, None]).all(0).any() for column in outcome.T):
-                raise ModelError(
-                    f"Site '{name}' depends on the outcome of site '{other}', and such "
-                    f"chains of outcomes cannot be simulated. {_REMEDY}"
-                )
+    # The trace holds other outcomes at their observed values, so they could not vary.
+    if structure.chained:
+        raise ModelError(
+            f"{structure.chained}, and such chains of outcomes cannot be simulated. {_REMEDY}"
+        )

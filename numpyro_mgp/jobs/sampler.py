@@ -55,6 +55,13 @@ class Sampler(Protocol):
     def starved(self, bags: Bags) -> str | None:
         """A parameter that the data inform but some of these bags would not."""
 
+    def for_job(self, job: Job) -> "Sampler":
+        """Itself, with any of this job's work done that `outline` and `identity` need."""
+
+    @property
+    def outline(self) -> Draws:
+        """No draws yet, so that their labels can be checked before sampling."""
+
     @property
     def identity(self) -> Identity: ...
 

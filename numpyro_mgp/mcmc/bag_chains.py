@@ -13,7 +13,7 @@ from numpyro_mgp.mcmc.kernel import Settings
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.mcmc.pilot import Pilot
 from numpyro_mgp.resampling.bags import Bags
-from numpyro_mgp.structure.density import Densities
+from numpyro_mgp.structure.density import Densities, within_weights
 
 MIN_BURN_IN = 15
 _MIN_ACCEPTANCE = 0.5
@@ -170,24 +170,25 @@ class BagChains:
     ) -> np.ndarray:
         """One value for each parameter, where a bag has none or several of a local one.
 
-        A unit that was drawn reports its first copy. One that was not gets a draw
-        from the same law: given its own data and this draw of the global parameters.
+        Given each draw of the global parameters, a local latent is drawn from its posterior
+        under a bootstrap of its own unit's data, so that its interval is bagged too.
         """
         densities = self.densities
-        size = len(densities.owners)
-        if not densities.layered:
+        size, is_local = len(densities.owners), densities.owners >= 0
+        if not densities.layered or densities.structure is None:
             return positions
         copies = densities.copies(counts)
-        absent = copies == 0
         values = positions[:, np.minimum(np.cumsum(copies) - copies, positions.shape[1] - 1)]
         padding = (0, len(self.template.position) - size)
-        scale = np.pad(absent * self.conditional_scale, padding)
-        chain = replace(self.template, step_size=0.5)
-        current, burn_in = rng.choice(self.starts)[:size], self.schedule.burn_in
-        for row in values if absent.any() else ():
-            centre = np.pad(np.where(absent, current, row), padding)
+        scale = np.pad(is_local * self.conditional_scale, padding)
+        density = densities(within=within_weights(densities.structure, rng))
+        chain = replace(self.template, density=density, step_size=0.5)
+        current = np.where(copies > 0, values[0], rng.choice(self.starts)[:size])
+        burn_in = self.schedule.burn_in
+        for row in values:
+            centre = np.pad(np.where(is_local, current, row), padding)
             chain = replace(chain, metric=Metric.diagonal(centre, scale), position=centre)
             chain, _ = chain.run(rng, 1, burn_in=burn_in)
             current, burn_in = chain.position[:size], MIN_BURN_IN // 2
-            row[absent] = current[absent]
+            row[is_local] = current[is_local]
         return values

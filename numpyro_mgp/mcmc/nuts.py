@@ -26,7 +26,6 @@ from numpyro_mgp.model.start import read_model
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.urn import draw_rows
 from numpyro_mgp.structure.density import Densities
-from numpyro_mgp.structure.rows import find_rows
 
 NUM_WARMUP = 400
 _PILOT_DRAWS = 250
@@ -111,11 +110,11 @@ class NutsSampler(BoundModel):
     def _decentred(self) -> Decentred | None:
         return decentre(self.probe)
 
-    def _rates(self, bagged: bool) -> np.ndarray | float:
-        """The learning rate of each term: the data's, or 1 for a prior."""
+    def _rates(self, bagged: bool) -> dict[str, float]:
+        """The learning rate of each data site."""
         request = self.request
         if request.learning_rate == 1:
-            return 1.0
+            return {}
         if bagged and (local := self.structure.local_sites):
             raise ModelError(
                 f"Sites {local} have values for each unit, so a learning rate cannot be bagged "
@@ -123,8 +122,9 @@ class NutsSampler(BoundModel):
             )
         if request.log_likelihood and not bagged:
             raise DataError("LOO needs an ordinary posterior, so leave out `log_likelihood`.")
-        is_data = find_rows(self.probe, request.data_sites).of_term >= 0
-        return np.where(is_data, request.learning_rate, 1)
+        if doubt := self.observed.doubt():
+            raise doubt
+        return dict.fromkeys(self.observed.data_sites, request.learning_rate)
 
     def _tuning(self, job: Job) -> dict[str, Any]:
         pilot, decentred = self._pilot(job)
@@ -167,6 +167,6 @@ def _position_size(densities: Densities, bags: Bags | None) -> int:
     if bags is None or not densities.layered:
         return len(owners)
     sizes = np.bincount(owners[owners >= 0], minlength=bags.units.count)
-    picks = bags.size or bags.units.count
+    picks = bags.quotas.sum()
     likely = picks * sizes.mean() + 5 * np.sqrt(picks) * sizes.std() + sizes.max()
     return int((owners < 0).sum() + max(sizes.sum(), min(likely, picks * sizes.max())))

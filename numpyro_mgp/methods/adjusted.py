@@ -1,38 +1,43 @@
 """What the methods share that fit a posterior's spread to the sampling variance."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
 
+from numpyro_mgp.data.call import Args, Kwargs
 from numpyro_mgp.errors import DataError, warn
+from numpyro_mgp.fits.attributes import Attributes
+from numpyro_mgp.fits.inference_data import check_labels
+from numpyro_mgp.mcmc.nuts import NutsSampler
 from numpyro_mgp.methods.bayes import Bayes
-from numpyro_mgp.resampling import small_sample
-from numpyro_mgp.resampling.units import Design
+from numpyro_mgp.resampling.design import Design, Labels
 
 
 @dataclass(frozen=True, eq=False)
 class Adjusted(Bayes):
     _: KW_ONLY
-    groups: Any = None
-    strata: Any = None
+    groups: Labels | Sequence[Labels] | None = None
+    strata: Labels | None = None
     block_size: int | None = None
+    frequencies: Labels | bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Design(self.groups, self.strata, self.block_size)
+        self.design  # noqa: B018 (which checks the options)
         if self.log_likelihood:
             raise DataError("LOO needs an ordinary posterior, so leave out `log_likelihood`.")
 
     @property
     def design(self) -> Design:
-        return Design(self.groups, self.strata, self.block_size)
+        return Design(self.groups, self.strata, self.block_size, self.frequencies)
 
-    def checked_sampler(self, args: Any, kwargs: Any) -> Any:
+    def checked_sampler(self, args: Args, kwargs: Kwargs) -> NutsSampler:
         sampler = self.bind(replace(self.request(), design=self.design), args, kwargs)
-        if cause := small_sample.too_small(sampler.sizes):
+        if cause := Attributes(sampler.sizes).too_small:
             raise DataError(f"{cause} Use `bag`, whose margin allows for that.")
+        check_labels(sampler, self.coords, self.dims)
         return sampler
 
 
-def check_prior(attrs: Any) -> None:
-    if cause := small_sample.too_informed(attrs):
+def check_prior(attrs: Attributes) -> None:
+    if cause := attrs.too_informed:
         warn(f"{cause} Widen that prior, or use `bag`.")

@@ -2,25 +2,56 @@
 
 from typing import Any
 
-from numpyro_mgp.data.call import Call
+from numpyro_mgp.compute.precision import precise
+from numpyro_mgp.data.call import Argument, Call
 from numpyro_mgp.engines import Engine
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.methods.adjusted import Adjusted
 from numpyro_mgp.methods.bag import Bagged
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
-from numpyro_mgp.model.kernels import model_of
+from numpyro_mgp.methods.compare import Comparison
+from numpyro_mgp.model.kernels import ModelOrKernel, model_of
 from numpyro_mgp.model.start import read_model
 from numpyro_mgp.resampling.units import Design
+from numpyro_mgp.structure.data_sites import Observed
 from numpyro_mgp.structure.description import Description
 from numpyro_mgp.structure.owners import find_structure
 
 
-def describe(model: Any, /, *args: Any, **kwargs: Any) -> Description:
-    """Show the resampling unit, n, and which sites are data, prior, local and global.
+@precise
+def describe(
+    model: ModelOrKernel | Method | Bagged | Comparison, /, *args: Argument, **kwargs: Argument
+) -> Description:
+    """Show what would be resampled, and the role of each site, without sampling.
 
-    ``model`` may also be a method, to see the effect of its options, as in
-    ``describe(bag(NUTS(model), groups="school"), school, y=y)``.
+    Args:
+        model: a NumPyro model or a kernel. Or a method, to see the effect of its options.
+        *args, **kwargs: the model's arguments.
+
+    Returns:
+        A `Description`, which prints as a table. Its attributes are ``unit``, ``n``,
+        ``num_rows``, ``num_strata``, ``data_sites``, ``prior_sites``, ``local_sites``,
+        ``global_sites`` and ``notes``.
+
+    Raises:
+        ModelError: if the model has no independent units, or can be read in several ways. The
+            message then has the option that chooses each.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(y):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 100))
+        ...     numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+        >>> y = np.tile([-3.0, 3.0], 50)
+        >>> mgp.describe(mgp.bag(model, groups=np.arange(100) // 5), y)
+        unit          groups
+        n             20 (100 rows)
+        data sites    y
+        prior sites   none
+        local sites   none
+        global sites  mu
     """
     design = Design()
     if isinstance(method := getattr(model, "bayes_bag", model), Bagged | Adjusted):
@@ -30,5 +61,7 @@ def describe(model: Any, /, *args: Any, **kwargs: Any) -> Description:
     if isinstance(owner, Engine):
         raise ModelError(f"{type(owner).__name__} has no sites. Pass a NumPyro model.")
     probe = read_model(Call(model_of(owner.model), args, kwargs))
-    structure = find_structure(probe, design, method.data_sites, method.global_sites)
+    structure = find_structure(Observed(probe, method.data_sites), design, method.global_sites)
+    if structure.doubt:
+        raise structure.doubt
     return Description.of(structure)

@@ -8,7 +8,9 @@ import xarray as xr
 from scipy.stats import norm
 
 from numpyro_mgp.compute.seeds import Seed
+from numpyro_mgp.data.call import Args, Kwargs
 from numpyro_mgp.errors import DataError, ModelError, check_count, check_positive, warn
+from numpyro_mgp.fits.attributes import Attributes, roles
 from numpyro_mgp.fits.inference_data import group_of, to_inference_data
 from numpyro_mgp.fits.scalars import VarNames, check_prob
 from numpyro_mgp.fits.spread import BAGS_PER_PARAMETER, Spread, scalar_table, whitening
@@ -36,13 +38,31 @@ class GPC(Adjusted):
     """The `Gibbs` posterior at the learning rate whose credible sets cover in the bootstrap.
 
     Args:
+        model: a NumPyro model, or a NUTS or HMC kernel that holds one.
         prob: the level to calibrate.
         var_names: the parameters of the set, as variables or labels; by default, the latents.
         joint: calibrate their ellipsoid, or else the mean coverage of their own intervals.
         num_bags: the bootstrap resamples, which all rounds share.
         learning_rate, max_rounds: where the search starts, and when it gives up.
+        groups, strata, block_size, frequencies: the independent units, as for `bag`.
+        num_samples, functional, num_warmup, burn_in, data_sites, global_sites, coords, dims,
+            progress_bar: as for `Bayes`. ``log_likelihood`` is refused.
 
-    It takes the options of `Bayes` too, and `bag`'s ``groups``, ``strata`` and ``block_size``.
+    Returns:
+        A method, whose `run` gives InferenceData. The posterior's ``learning_rate`` and
+        ``converged`` attributes say where the search ended, and the group ``search`` has
+        its rounds.
+
+    Example:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_mgp as mgp
+        >>> def model(y):
+        ...     mu = numpyro.sample("mu", dist.Normal(0, 100))
+        ...     numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+        >>> y = np.tile([-3.0, 3.0], 50)  # three times the noise that the model claims
+        >>> fit = mgp.GPC(model, num_bags=80).run(jax.random.key(0), y)
+        >>> bool(0.04 < fit.posterior.attrs["learning_rate"] < 0.3)  # near 1/9
+        True
     """
 
     prob: float = 0.95
@@ -61,7 +81,7 @@ class GPC(Adjusted):
         if self.learning_rate is not None:
             check_positive("learning_rate", self.learning_rate)
 
-    def sample(self, seed: Seed, args: Any, kwargs: Any) -> Draws:
+    def sample(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
         structure = self.checked_sampler(args, kwargs).structure
         if local := structure.local_sites:
             raise ModelError(
@@ -82,24 +102,25 @@ class GPC(Adjusted):
                 f"After {len(rounds)} rounds, the sets cover {last.coverage:.1%} and the learning "
                 f"rate is still moving. Raise `max_rounds`, or start at `learning_rate={rate:.3g}`."
             )
-        check_prior(posterior.attrs)
+        check_prior(attrs := Attributes.of(posterior))
         spread = Spread.of(posterior, offsets.reshape(-1, len(labels)))
         _check_marginals(labels, spread, last.factor)
         search = _search(rounds, spread, last.factor)
-        keep = "num_units", "unit", "weights"
         draws = self._gibbs(rate).sample(seed, args, kwargs)
         return replace(draws, tables={"search": search}).with_attrs(
             method="GPC",
             prob=self.prob,
             converged=int(converged),
             calibrated=("joint: " if self.joint else "each: ") + ", ".join(labels),
-            **{name: posterior.attrs[name] for name in keep},
+            **attrs.only("num_units", "unit", "unit_note", "weights"),
         )
 
     def _gibbs(self, rate: float) -> Gibbs:
         return Gibbs(learning_rate=rate, **{f.name: getattr(self, f.name) for f in fields(Bayes)})
 
-    def _bags(self, seed: Seed, rate: float, count: int, args: Any, kwargs: Any) -> Any:
+    def _bags(
+        self, seed: Seed, rate: float, count: int, args: Args, kwargs: Kwargs
+    ) -> tuple[list[str], np.ndarray, xr.Dataset]:
         """The set's labels, each bag's draws less the full-data mean, and the bagged fit."""
         method = self._gibbs(rate)
         full = replace(method, num_samples=2000).sample(seed["centre"], args, kwargs)
@@ -114,7 +135,7 @@ class GPC(Adjusted):
         return group_of(to_inference_data(draws, 1, self.coords, self.dims))
 
     def _targets(self, posterior: xr.Dataset) -> tuple[list[str], np.ndarray]:
-        latents = [str(k) for k, x in posterior.items() if x.attrs.get("role") == "latent"]
+        latents = [name for name, role in roles(posterior).items() if role == "latent"]
         labels, values = scalar_table(posterior, self.var_names or latents)
         if self.num_bags < BAGS_PER_PARAMETER * len(labels):
             raise DataError(

@@ -12,6 +12,7 @@ from numpyro_mgp.data.call import Call
 from numpyro_mgp.model import supports
 from numpyro_mgp.model.sites import (
     Message,
+    Site,
     constrain,
     is_latent,
     log_jacobian,
@@ -19,6 +20,9 @@ from numpyro_mgp.model.sites import (
     standard_log_prob,
     trace_model,
 )
+
+# Of observed sites: their distributions' arrays, their `scale`, and their counts of trials.
+_OF_DATA = ("parameters", "scales", "trials")
 
 
 class SiteInfo(NamedTuple):
@@ -33,6 +37,7 @@ class SiteInfo(NamedTuple):
     flat: bool = False  # an improper prior
     scaled: bool = False
     support: str = "unknown"
+    discrete: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ def site_tables(
 ) -> dict[str, dict[str, Any]]:
     """All that one run of the model gives. The static part is written to ``sites``."""
     unconstrained = unravel(latents, position)
-    keys = ("terms", "values", "outcomes", "masks", "supported", "bounds")
+    keys = ("terms", "values", "outcomes", "masks", "supported", "bounds", *_OF_DATA)
     tables: dict[str, dict[str, Any]] = {key: {} for key in keys}
     for name, msg in trace_model(call, constrain(unconstrained, decentred)).items():
         if msg["type"] == "deterministic":
@@ -78,6 +83,13 @@ def site_tables(
         else:
             tables["outcomes"][name] = value = jnp.asarray(msg["value"])
             tables["supported"][name] = jnp.asarray(site.base.support(value))
+            tables["parameters"][name] = [
+                x for x in jax.tree.leaves(site.base) if isinstance(x, jax.Array)
+            ]
+            if site.scale is not None:
+                tables["scales"][name] = jnp.asarray(site.scale)
+            if (trials := _trials(site)) is not None:
+                tables["trials"][name] = trials
         if kind != "factor":
             tables["bounds"][name] = list(map(jnp.asarray, jax.tree.leaves(site.base.support)))
         tables["terms"][name], tables["masks"][name] = terms, jnp.asarray(site.mask)
@@ -91,9 +103,31 @@ def site_tables(
             msg["in_scan"],
             flat=isinstance(site.base, dist.ImproperUniform) or site.mask is False,
             scaled=site.scale is not None,
+            discrete=kind != "factor" and site.base.support.is_discrete,
             support=supports.name_of(site.base.support),
         )
     return tables
+
+
+def _trials(site: Site) -> tuple[jax.Array, jax.Array] | None:
+    """A Binomial's or a Multinomial's counts and its terms, with a last axis for their classes."""
+    base, value = site.base, jnp.asarray(site.value, float)
+    if type(base) in (dist.BinomialLogits, dist.BinomialProbs):
+        counts = jnp.stack(jnp.broadcast_arrays(base.total_count - value, value), -1)
+        if type(base) is dist.BinomialLogits:
+            logs = jax.nn.log_sigmoid(jnp.stack([-base.logits, base.logits], -1))
+        else:
+            logs = jnp.log(jnp.where(counts > 0, jnp.stack([1 - base.probs, base.probs], -1), 1))
+    elif type(base) is dist.MultinomialLogits:
+        counts, logs = value, jax.nn.log_softmax(base.logits)
+    elif type(base) is dist.MultinomialProbs:
+        counts, logs = value, jnp.log(jnp.where(value > 0, base.probs, 1))
+    else:
+        return None
+    counts = counts if site.scale is None else counts * jnp.asarray(site.scale)[..., None]
+    counts = jnp.where(jnp.asarray(site.mask)[..., None], counts, 0)
+    counts = jnp.broadcast_to(counts, site.shape + counts.shape[-1:])
+    return counts, jnp.where(counts > 0, counts * logs, 0)
 
 
 def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:

@@ -27,8 +27,10 @@ class Bags:
         return range(self.first, self.first + self.count)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        with off_turn(self.units.count):
-            return self.weighting.draw(self.seed[index].generator(), self.units, self.quotas)
+        units = self.units
+        with off_turn(units.count):
+            totals = self.weighting.draw(self.seed[index].generator(), units, self.quotas)
+        return totals if units.table is None else totals / np.maximum(units.frequencies, 1)
 
     def rows(self, index: int) -> np.ndarray:
         """A bag's weight on each row."""
@@ -37,5 +39,10 @@ class Bags:
     @cached_property
     def quotas(self) -> np.ndarray:
         """How many units each stratum gives: its share of ``size``, rounded in turn."""
-        total = self.size or self.units.count
-        return np.diff(np.cumsum(self.units.stratum_sizes) * total // self.units.count, prepend=0)
+        edges = np.cumsum(self.units.stratum_sizes, dtype=object)  # whose products cannot overflow
+        return np.diff(edges * (self.size or edges[-1]) // edges[-1], prepend=0).astype(int)
+
+    @property
+    def fraction(self) -> float:
+        """The size of a resample over that of the data."""
+        return self.quotas.sum() / self.units.stratum_sizes.sum()

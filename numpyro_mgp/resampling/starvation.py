@@ -14,16 +14,18 @@ _HIGH_LEVERAGE = 0.01
 
 def is_crowded(num_parameters: int, num_outcomes: int, bags: Bags) -> bool:
     """Whether the parameters number half the outcomes in a bag."""
-    count = bags.units.count
-    return num_parameters >= num_outcomes * min((bags.size or count) / count, 1) / 2
+    outcomes = max(num_outcomes, bags.units.sample_size)
+    return num_parameters >= outcomes * min(bags.fraction, 1) / 2
 
 
-def starved_column(jacobian: np.ndarray, owners: np.ndarray, bags: Bags) -> int | None:
+def starved_column(
+    jacobian: np.ndarray, owners: np.ndarray, bags: Bags, rows: np.ndarray | None = None
+) -> int | None:
     """A parameter that the data inform but some of these bags would not.
 
     Args:
         jacobian: of the outcomes' terms by the parameters, or a design matrix.
-        owners: each term's unit.
+        owners, rows: each term's unit and row. By default there is one term for each row.
     """
     if is_crowded(jacobian.shape[1], len(jacobian), bags):
         return 0
@@ -33,16 +35,17 @@ def starved_column(jacobian: np.ndarray, owners: np.ndarray, bags: Bags) -> int 
     keep = values > 1e-9 * values[-1]
     directions = vectors[:, keep] / np.sqrt(values[keep])
     basis = jacobian @ directions
-    leverage = np.bincount(owners, np.sum(basis**2, axis=1))
-    fragile = leverage[owners] > _HIGH_LEVERAGE
-    basis, owners = basis[fragile], owners[fragile]
+    rows, second = np.arange(len(owners)) if rows is None else rows, bags.units.second
+    ways, squares = [owners] if second is None else [owners, second[rows]], np.sum(basis**2, axis=1)
+    fragile = np.any([np.bincount(x, squares)[x] > _HIGH_LEVERAGE for x in ways], 0)
+    basis, owners, rows = basis[fragile], owners[fragile], rows[fragile]
     share, turn = np.linalg.eigh(basis.T @ basis)
     turn = turn[:, share > 1 - 1e-6]  # where all the information is on those units
     basis = basis @ turn
-    if not turn.size or _is_spread_out(basis, owners, bags):
+    if not turn.size or (second is None and _is_spread_out(basis, owners, bags)):
         return None
     for trial in range(_TRIALS):
-        drawn = basis[bags[trial][owners] > 0]
+        drawn = basis[bags.rows(trial)[rows] > 0]
         gram = drawn.T @ drawn
         try:
             np.linalg.cholesky(gram - 1e-7 * np.eye(len(gram)))
@@ -58,13 +61,7 @@ def _is_spread_out(basis: np.ndarray, owners: np.ndarray, bags: Bags) -> bool:
     If one rests on a set of terms, their block of the hat matrix has an eigenvalue of 1,
     and by Gershgorin's theorem one of its rows sums to at least that.
     """
-    units = bags.units
-    missable = (
-        _NEVER_MISSED
-        * (units.block_size or 1)
-        * units.count
-        / min(bags.size or np.inf, units.count)
-    )
+    missable = _NEVER_MISSED * (bags.units.block_size or 1) / min(bags.fraction, 1)
     count = int(missable * np.bincount(owners).max())
     if count >= len(basis):
         return False

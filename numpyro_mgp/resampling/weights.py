@@ -23,7 +23,7 @@ class Weighting(ABC):
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
-        """A weight for each unit. Those of stratum s sum to ``quotas[s]``."""
+        """A weight for each unit, or cell of a table. In stratum s they sum to ``quotas[s]``."""
 
 
 class AsObserved(Weighting):
@@ -32,7 +32,7 @@ class AsObserved(Weighting):
     name, whole = "none", True
 
     def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
-        return np.ones(units.count)
+        return units.frequencies.astype(float)
 
 
 class Multinomial(Weighting):
@@ -42,6 +42,12 @@ class Multinomial(Weighting):
 
     def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
         n, block = units.count, units.block_size
+        if units.table is not None:
+            counts = np.zeros(n)
+            cells = np.split(units.by_stratum, np.cumsum(np.bincount(units.strata))[:-1])
+            for own, quota, size in zip(cells, quotas, units.stratum_sizes, strict=True):
+                counts[own] = rng.multinomial(quota, units.frequencies[own] / size)
+            return counts
         if block:  # circular, so that the ends of the series are drawn as often
             size = quotas.sum()
             starts = rng.integers(n, size=(-(-size // block), 1))
@@ -62,7 +68,11 @@ class Dirichlet(Weighting):
 
     def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
         n, block = units.count, units.block_size
-        gaps = rng.standard_exponential(n)
+        gaps = (
+            rng.standard_exponential(n)
+            if units.table is None
+            else rng.standard_gamma(units.frequencies)
+        )
         if block:  # whole blocks share a weight, and start at a random row
             gaps = gaps[(np.arange(n) + rng.integers(n)) % n // block]
         return gaps * (quotas / np.bincount(units.strata, gaps))[units.strata]

@@ -8,15 +8,27 @@ from numpyro_mgp.structure.owners import Structure
 
 @dataclass(frozen=True)
 class Description:
-    """How a model and its data would be resampled."""
+    """How a model and its data would be resampled.
 
-    unit: str  # "rows", "groups" or "blocks"
-    n: int  # the number of units
+    Attributes:
+        unit: what a bag draws: "rows", "groups", "two-way clusters", "members of pairs",
+            "cases" of a table, "trials" or "blocks of k rows".
+        n: how many of those the data have; for two-way clusters, in the smaller way.
+        num_rows, num_strata: the unmasked rows, and the strata that are resampled apart.
+        data_sites: the observed sites and factors that are resampled.
+        prior_sites: those that are left alone.
+        local_sites: the latent sites of which every copy of a unit has its own.
+        global_sites: the latent sites that all units share.
+        notes: sentences on how the units were found.
+    """
+
+    unit: str
+    n: int
     num_rows: int
     num_strata: int
-    data_sites: Sequence[str]  # resampled
-    prior_sites: Sequence[str]  # observed sites and factors that are left alone
-    local_sites: Sequence[str]  # latent, with a copy for each copy of a unit
+    data_sites: Sequence[str]
+    prior_sites: Sequence[str]
+    local_sites: Sequence[str]
     global_sites: Sequence[str]
     notes: Sequence[str]
 
@@ -24,18 +36,16 @@ class Description:
     def of(cls, structure: Structure) -> "Description":
         model, units, local = (structure.probe.model, structure.units, structure.local_sites)
         data = structure.rows.sites
-        notes = []
-        if units.source:
-            notes.append(f"The {units.kind} are the levels of site '{units.source}'.")
+        notes = list(units.notes)
         if masked := int((units.of_row < 0).sum()):
-            notes.append(f"{masked} rows are masked, and are not resampled.")
-        if structure.series:
+            notes.append(f"{masked} rows are masked or empty, and are not resampled.")
+        if units.kind == "rows" and not units.block_size and structure.series:
             notes.append(f"{structure.series}, so bagging needs `block_size` or `groups`.")
         return cls(
             units.label,
-            units.count,
+            units.sample_size,
             len(units.of_row) - masked,
-            int(units.strata.max()) + 1,
+            int(units.attrs["num_strata"]),
             tuple(data),
             tuple(name for name in model.names("observed", "factor") if name not in data),
             tuple(local),

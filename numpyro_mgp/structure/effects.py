@@ -1,114 +1,214 @@
-"""Find random effects, and the clusters of rows that share them."""
+"""The clusters of terms that share the values of a latent site."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
-from numpyro_mgp.errors import ModelError
-from numpyro_mgp.model.probe import NOBODY, Probe
-from numpyro_mgp.structure.rows import Rows
-
-# With fewer clusters, the user must choose between resampling them and the rows.
-MIN_CLUSTERS = 5
-
-
-def hierarchical_sites(probe: Probe) -> list[str]:
-    """The latent sites whose distribution is itself inferred, centred or not.
-
-    A scalar counts only as one of many that each serve some of the rows, as effects
-    written in a Python loop do.
-    """
-    model = probe.model
-    observed = probe.select(model.names("observed", "factor"))
-    scalars = [name for name in model.latents if model.mask_of([name]).sum() == 1]
-    found = []
-    for name in model.latents:
-        others = ~model.mask_of([name])
-        if name in scalars and (
-            len(scalars) < MIN_CLUSTERS
-            or not 0 < (probe.moved_by(~others) & observed).sum() < observed.sum() / 2
-        ):
-            continue
-        centred = (probe.moved_by(others) & probe.select([name])).any()
-        if centred or _is_scaled(probe, name, others, observed):
-            found.append(name)
-    looped = len(set(found) & set(scalars)) >= MIN_CLUSTERS
-    return [name for name in found if looped or name not in scalars]
+from numpyro_mgp.compute.tracing.dependence import NOBODY, Dependence
+from numpyro_mgp.model.probe import Probe
+from numpyro_mgp.structure.doubts import MIN_CLUSTERS
+from numpyro_mgp.structure.scales import Prior
 
 
-def _is_scaled(probe: Probe, name: str, others: np.ndarray, observed: np.ndarray) -> bool:
-    """Whether a standard latent has a scale: a parameter that is idle when it is zero."""
-    model = probe.model
-    if model.sites[name].flat or model.prior_mean[~others].any():
-        return False
-    at_zero = probe.at(np.where(others, probe.position, 0))
-    if not np.isfinite(at_zero.values).all():
-        return False
-    # Normal, Student-t and Laplace densities of unit scale lie in this range at zero.
-    peak = at_zero.values[probe.slices[name]].sum() / (~others).sum()
-    if not -1.2 < peak < -0.6:
-        return False
-    return bool((others & probe.moving(observed) & ~at_zero.moving(observed)).any())
+class Effect(NamedTuple):
+    """A latent site, or the sites of a loop, with values that serve only some of the data."""
+
+    sites: list[str]
+    labels: np.ndarray  # each term's cluster, or NOBODY
+    # What keeps the clusters from being independent: "linked" values, "pairs" of them in a
+    # term, or an "opaque" operation.
+    obstacle: str = ""
+
+    @property
+    def levels(self) -> int:
+        return int(self.labels.max()) + 1
 
 
-def random_effects(probe: Probe, rows: Rows, sites: Sequence[str]) -> dict[str, np.ndarray]:
-    """For each hierarchical site whose values serve clusters, each row's cluster."""
-    model = probe.model
-    scalars = [name for name in sites if model.mask_of([name]).sum() == 1]
-    effects = {name: [name] for name in sites if name not in scalars}
-    effects |= {name: scalars for name in scalars[:1]}
-    found = {k: _clusters(probe, rows, model.mask_of(names)) for k, names in effects.items()}
-    return {name: labels for name, labels in found.items() if labels is not None}
+@dataclass(frozen=True)
+class Reach:
+    """Which of the data's terms each latent value serves."""
 
+    probe: Probe
+    is_data: np.ndarray
 
-def coarsest_clusters(found: Mapping[str, np.ndarray], rows: Rows) -> tuple[str, np.ndarray]:
-    """The random effect whose clusters hold those of all the others."""
-    coarsest = min(found, key=lambda name: len(np.unique(found[name])))
-    labels = found[coarsest]
-    remedy = (
-        "Pass `groups=` with each row's independent unit, or name the effects to hold "
-        "fixed in `global_sites`."
-    )
-    for name, finer in found.items():
-        if np.unique([finer, labels], axis=1).shape[1] > len(np.unique(finer)):
-            raise ModelError(
-                f"Sites '{coarsest}' and '{name}' are crossed random effects, so no "
-                f"clusters of rows are independent. {remedy}"
+    @cached_property
+    def dependence(self) -> Dependence:
+        """A site that no datum reads serves those that the sites in whose priors it stands do."""
+        model, whole = self.probe.model, self.probe.model.dependence
+        data = whole.take(self.is_data)
+        matrix = data.matrix
+        direct = np.bincount(matrix.indices, minlength=model.size) > 0
+        hidden = model.mask_of(k for k, at in model.latents.items() if not direct[at.index].any())
+        for name in reversed(model.names("latent")) if hidden.any() else ():
+            prior, own = whole.take(self.probe.slices[name]).matrix, model.mask_of([name])
+            if (parents := _only(prior, hidden & ~own)).nnz:
+                matrix = matrix + matrix @ _only(prior, own).T @ parents
+        pattern = np.full(len(self.is_data), matrix.shape[0])
+        pattern[self.is_data] = data.pattern
+        nothing = sparse.csr_array((1, model.size), dtype=bool)
+        return Dependence(pattern, sparse.vstack([matrix, nothing], format="csr"))
+
+    def clusters(self, names: Iterable[str]) -> np.ndarray:
+        """For each term, the set of terms that the values of these sites join it to."""
+        return _components(self._served(names))[self.dependence.pattern]
+
+    def effects(self, priors: Mapping[str, Prior]) -> list[Effect]:
+        """The random effects among the sites with learnt priors. The rest are coefficients."""
+        found, loops = [], defaultdict(list)
+        for name, prior in priors.items():
+            if effect := self._effect([name]):
+                is_few = effect.levels < MIN_CLUSTERS and effect.obstacle != "opaque"
+                found += [] if is_few and prior.tentative else [effect]
+            else:
+                loops[prior.parents - set(priors)].append(name)
+        for names in loops.values():
+            effect = self._effect(names) if len(names) >= MIN_CLUSTERS else None
+            found += [effect] if effect and effect.levels >= MIN_CLUSTERS else []
+        return found
+
+    def _served(self, names: Iterable[str]) -> sparse.csr_array:
+        return self.dependence.matrix[:, np.flatnonzero(self.probe.model.mask_of(names))]
+
+    def _effect(self, names: list[str]) -> Effect | None:
+        model, pattern, served = self.probe.model, self.dependence.pattern, self._served(names)
+        labels = _components(served)
+        if labels.max() + 1 >= MIN_CLUSTERS or (labels.max() > 0 and _is_spanned(served, labels)):
+            is_prior = ~self.is_data
+            priors = model.dependence.take(is_prior).matrix[:, np.flatnonzero(model.mask_of(names))]
+            whole = _components(sparse.vstack([served, priors], format="csr"))[: len(labels)]
+            whole = _renumbered(np.where(labels < 0, NOBODY, whole))
+            return (
+                Effect(names, whole[pattern])
+                if whole.max()
+                else Effect(names, labels[pattern], "linked")
             )
-    count = len(np.unique(labels[rows.present]))
-    if count < min(MIN_CLUSTERS, rows.present.sum()):
-        raise ModelError(
-            f"Site '{coarsest}' is a random effect with only {count} levels, too few to "
-            f"resample by default. {remedy}"
-        )
-    return coarsest, labels
-
-
-def _clusters(probe: Probe, rows: Rows, own: np.ndarray) -> np.ndarray | None:
-    """The sets of rows that the masked parameters link, or None if they link them all.
-
-    Each value starts with a random code. Passing ORs between values and rows until
-    nothing changes leaves every connected set with a code of its own.
-    """
-    model = probe.model
-    is_data = rows.of_term >= 0
-    first = np.arange(model.size) == own.argmax()
-    touched = probe.moved_by(own) & is_data
-    if (probe.moved_by(first) & is_data).sum() == touched.sum() > 0:
-        return None  # a coefficient, which moves every row
-    bits = np.random.default_rng(0).integers(2**64, size=(3, model.size), dtype=np.uint64)
-    codes = own * (np.bitwise_and.reduce(bits) | np.uint64(1) << bits[0] % 64)
-    for _ in range(3):
-        by_row = np.zeros(rows.count, np.uint64)
-        np.bitwise_or.at(by_row, rows.of_term[is_data], probe.codes_to_terms(codes)[is_data])
-        by_term = is_data * by_row[rows.of_term]
-        codes, previous = codes | own * probe.codes_to_parameters(by_term), codes
-        if np.array_equal(codes, previous):
-            break
-    else:
-        return None  # overlapping, like a spline basis
-    if len(np.unique(by_row[by_row > 0])) < 2:
+        if _is_paired(served):
+            used = served.indptr[1:] > served.indptr[:-1]
+            labels[used] = served.indices[served.indptr[:-1][used]]
+            return Effect(names, _renumbered(labels)[pattern], "pairs")
+        if len(names) == 1 and served.shape[1] > 1:
+            mixed = self._mixed_levels(names[0], labels[pattern] >= 0)
+            if mixed is not None:
+                return Effect(names, mixed, "linked")
+            if moved := self._unseen_levels(names[0]):
+                return Effect(names, np.select(moved, [0, 1], NOBODY), "opaque")
         return None
-    labels = np.unique(by_row, return_inverse=True)[1]
-    # A row with no effect, as in an unclustered control arm, stands alone.
-    return np.where(by_row > 0, labels, NOBODY - np.arange(rows.count))
+
+    def _unseen_levels(self, name: str) -> list[np.ndarray]:
+        """The terms that a site's first and last values move, if the analysis wrongly joins them.
+
+        That happens behind an operation for which it has no rule, such as a sparse product.
+        """
+        probe, index = self.probe, self.probe.model.latents[name].index
+        ends = [np.arange(probe.model.size) == j for j in (index.start, index.stop - 1)]
+        first, last = map(self.dependence.moved_by, ends)
+        if not np.array_equal(first, last):
+            return []
+        moved = [self.is_data & (probe.at(probe.position + x).values != probe.values) for x in ends]
+        is_apart = all(map(np.any, moved)) and not np.any(moved[0] & moved[1])
+        return moved if is_apart and np.any(first & ~moved[0] & ~moved[1]) else []
+
+    def _mixed_levels(self, name: str, touched: np.ndarray) -> np.ndarray | None:
+        """The clusters of a site whose values a sum or a Cholesky factor mixes, if it has any.
+
+        The mixed values are an array of the site's length, or of one more if they sum to zero,
+        that the program then hands out to the terms. Or there is one for each row.
+        """
+        model, probe = self.probe.model, self.probe
+        at, graph = model.latents[name], model.terms.graph
+        lengths = {size + extra for size in at.shape if size > 1 for extra in (0, 1)}
+        cut = [op for op in graph.ops if op.inputs == graph.inputs and op.primitive.name == "slice"]
+        own = graph.descendants(
+            op.outputs[0] for op in cut if op.params["start_indices"][0] == at.index.start
+        )
+        for index, op in enumerate(graph.ops):
+            for v in own.intersection(op.inputs):
+                shape, size = graph.avals[v].shape, graph.avals[v].size
+                if not lengths.intersection(shape) or size >= graph.avals[op.outputs[0]].size:
+                    continue
+                if size > np.prod(np.add(at.shape, 1)) * MIN_CLUSTERS:
+                    continue  # a matrix of covariances, or of rows by coefficients
+                # Follow that one use of the array, as if it were a latent of its own.
+                new = max(graph.avals) + 1
+                changed = op._replace(inputs=tuple(new if x == v else x for x in op.inputs))
+                ops = (*graph.ops[:index], changed, *graph.ops[index + 1 :])
+                avals = {**graph.avals, new: graph.avals[v]}
+                other = replace(graph, ops=ops, inputs=(*graph.inputs, new), avals=avals)
+                found = Dependence.of(replace(model.terms, graph=other), [new])
+                data = found.take(touched)
+                labels = np.full(len(touched), NOBODY)
+                labels[touched] = _components(data.matrix)[data.pattern]
+                if labels.max() + 1 in lengths and labels.max() + 1 >= MIN_CLUSTERS:
+                    return labels
+        for site, terms in probe.slices.items():
+            shape = model.sites[site].shape
+            if touched[terms].any() and shape and (matching := lengths.intersection(shape)):
+                labels, axis = np.full(len(touched), NOBODY), shape.index(max(matching))
+                labels[terms] = np.indices(shape)[axis].ravel()
+                if shape[axis] == max(shape) >= MIN_CLUSTERS:
+                    return np.where(touched, labels, NOBODY)
+        return None
+
+
+def joined(*labellings: np.ndarray) -> np.ndarray:
+    """The finest clusters that hold those of every labelling. NOBODY joins nothing."""
+    starts = np.cumsum([0, *(x.max() + 1 for x in labellings)])
+    nodes = np.stack(
+        [np.where(x < 0, NOBODY, x + k) for x, k in zip(labellings, starts, strict=False)]
+    )
+    anchors, known = np.broadcast_to(nodes.max(0), nodes.shape), nodes >= 0
+    edges = np.ones(known.sum(), bool), (nodes[known], anchors[known])
+    labels = connected_components(sparse.coo_array(edges, (starts[-1],) * 2), directed=False)[1]
+    return _renumbered(np.append(labels.astype(int), NOBODY)[anchors[0]])
+
+
+def _components(matrix: sparse.csr_array) -> np.ndarray:
+    """For each row, the set of rows that shared columns join it to; NOBODY if it is empty."""
+    lengths = np.diff(matrix.indptr)
+    firsts = np.pad(matrix.indices, (0, 1))[matrix.indptr[:-1]]
+    edges = np.ones(matrix.nnz, bool), (np.repeat(firsts, lengths), matrix.indices)
+    size = max(matrix.shape[1], 1)
+    labels = connected_components(sparse.coo_array(edges, (size, size)), directed=False)[1]
+    return _renumbered(np.where(lengths > 0, labels[firsts], NOBODY))
+
+
+def _is_spanned(served: sparse.csr_array, labels: np.ndarray) -> bool:
+    """Whether each cluster has a value that all its terms read, as no piece of a spline has."""
+    widest = np.zeros(labels.max() + 1, int)
+    owners = np.repeat(labels, np.diff(served.indptr))
+    np.maximum.at(widest, owners, np.bincount(served.indices)[served.indices])
+    return np.array_equal(widest, np.bincount(labels[labels >= 0]))
+
+
+def _is_paired(served: sparse.csr_array) -> bool:
+    """Whether each term reads a few members of a list, as a match or a dyad does.
+
+    A spline's terms read neighbours in the list, and a regression's read as many values as
+    they have nonzero covariates, usually with one that all of them read.
+    """
+    served = served[np.diff(served.indptr) > 0]
+    served.sort_indices()
+    lengths, count = np.diff(served.indptr), served.shape[1]
+    if count < MIN_CLUSTERS or not served.nnz or np.bincount(served.indices).max() == len(lengths):
+        return False
+    following = np.roll(served.indices, -1)
+    following[served.indptr[1:] - 1] = served.indices[served.indptr[:-1]]
+    gaps = np.add.reduceat((following - served.indices) % count != 1, served.indptr[:-1])
+    return bool(gaps.max() > 1 and (lengths.max() == 2 or lengths.min() == lengths.max()))
+
+
+def _only(matrix: sparse.csr_array, columns: np.ndarray) -> sparse.csr_array:
+    return matrix @ sparse.diags_array(columns, dtype=bool, format="csr")
+
+
+def _renumbered(labels: np.ndarray) -> np.ndarray:
+    numbers = np.full(len(labels), NOBODY)
+    numbers[labels >= 0] = pd.factorize(labels[labels >= 0])[0]
+    return numbers

@@ -9,7 +9,10 @@ import numpy as np
 from numpyro_mgp.compute.batching import chunks
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.compute.tracing.derivatives import push_forward
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.model.probe import flat_terms
+from numpyro_mgp.structure.density import Counted
 from numpyro_mgp.structure.owners import Structure
 
 _BATCH = 250
@@ -44,33 +47,37 @@ def prior_pull(structure: Structure, centre: np.ndarray, root: np.ndarray) -> Pr
     return PriorPull((curvature + curvature.T) / 2, attrs)
 
 
-def scores(structure: Structure, positions: np.ndarray, root: np.ndarray) -> tuple[Any, Any]:
-    """Each unit's score by z, averaged over posterior draws, and each draw's gradient by z.
+def scores(
+    counted: Counted, positions: np.ndarray, root: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each term's score by z, averaged over posterior draws, and each draw's gradient by z.
 
     Averaging smooths the kinks of a loss and, by Fisher's identity, turns the score of a
     group and its local latents into that of the group's marginal likelihood.
     """
-    terms, dtype = structure.probe.model.terms, float_dtype()
+    structure = counted.structure
+    assert structure is not None
+    terms, dtype = counted.program, float_dtype()
     tangents = np.zeros((len(root), positions.shape[1]), dtype)
     tangents[:, structure.parameter_owners < 0] = root.T
 
-    total, gradients = np.zeros((len(root), len(structure.term_owners))), []
+    total, gradients = np.zeros((len(root), len(counted.owners[0]))), []
     for draws in chunks(len(positions), _BATCH):
         fresh = np.diff(draws, prepend=-1) > 0  # the last batch repeats its final draw
         inputs = positions[draws].astype(dtype), fresh.astype(dtype), tangents
         by_term, by_draw = run(terms, *inputs, how=_summed_slopes, hot=True)
         total += by_term / len(positions)
         gradients.append(by_draw[fresh])
-    owners, count = structure.term_owners + 1, structure.units.count + 1
-    by_unit = np.column_stack([np.bincount(owners, x, count)[1:] for x in total])
-    return by_unit, np.concatenate(gradients)
+    return total.T, np.concatenate(gradients)
 
 
-def _summed_slopes(terms: Program, positions: Any, weights: Any, tangents: Any) -> Any:
+def _summed_slopes(
+    terms: Program, positions: jax.Array, weights: jax.Array, tangents: jax.Array
+) -> Tree:
     flat = partial(flat_terms, terms)
 
     def add(total: jax.Array, draw: Any) -> Any:
-        slopes = jax.vmap(jax.linearize(flat, draw[0])[1])(tangents)
+        slopes = push_forward(terms, flat, draw[0], tangents)
         return total + draw[1] * slopes, slopes.sum(1)
 
     zero = np.zeros((len(tangents), jax.eval_shape(flat, positions[0]).size), positions.dtype)

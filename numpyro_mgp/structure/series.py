@@ -1,76 +1,176 @@
-"""Tell a time series from a regression, which look alike in a trace."""
+"""Tell a time series from a regression, which look alike in a trace.
+
+A lag that NumPy has sliced off reaches the trace as one more covariate. What gives it away is
+that it copies the outcomes of earlier rows, or is an exactly monotone function of them.
+"""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from scipy import special, stats
 
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.traced import without_nan
-from numpyro_mgp.structure.rows import Rows, data_arrays
+from numpyro_mgp.structure.columns import columns, constants_by_output, spaced, varied
+from numpyro_mgp.structure.data_sites import Observed
 
-_MAX_LAG = 60
-_ROWS_COMPARED = 200
+if TYPE_CHECKING:
+    from numpyro_mgp.structure.rows import Rows
+
+# These three bound the cost. The lags reach past a year of weeks.
+_MAX_LAG, _ROWS_COMPARED, _OUTCOMES_COMPARED = 60, 200, 20
+# The log of the chance that unrelated columns match so well: small even over all lags and columns.
+_COINCIDENCE = np.log(1e-9)
 _RECURSIONS = {"scan", "while", "cumsum", "conv_general_dilated"}
 
 
-def find_series(probe: Probe, rows: Rows) -> str | None:
-    """Why the rows seem to depend on each other, or None if they do not."""
-    model = probe.model
+def find_series(observed: Observed, rows: "Rows") -> str | None:
+    """Why the rows depend on each other, or None if they do not."""
+    model = observed.probe.model
     for name, site in rows.sites.items():
-        if site.axis is None:
+        if site.length == 1:
             continue
-        if model.sites[name].in_scan and site.axis == 0:
+        if model.sites[name].in_scan and 0 in site.axes:
             return f"Site '{name}' is observed inside `scan`"
-        if _has_lagged_column(probe, name, site.length):
+        if any(lags_along(observed, name, axis) for axis in site.axes):
             return f"Site '{name}' depends on an earlier row's outcome"
-        if _outcome_moves_other_rows(probe, rows, name):
+        if site.axes == (0,) and _outcome_moves_other_rows(observed.probe, rows, name):
             return f"Site '{name}' depends on the outcomes of other rows"
+    return _looped_series(observed, [name for name, site in rows.sites.items() if site.length == 1])
+
+
+def lags_along(observed: Observed, name: str, axis: int) -> bool:
+    model, arrays = observed.probe.model, observed.arrays[name]
+    shape, first = model.sites[name].shape, slice(_ROWS_COMPARED)
+    length, outcome = shape[axis], model.outcomes.get(name)
+    if outcome is not None and outcome.shape == shape and len(shape) > 1:
+        # Several series side by side, whose lags are arrays of their own shape.
+        y, *others = (_time_first(x, axis) for x in (outcome, *arrays) if x.shape == shape)
+        lags = range(1, min(_MAX_LAG, length - 1) + 1)
+        if any(_is_lag(x, y, lag) for x in others for lag in lags if (x[lag:] == y[:-lag]).any()):
+            return True
+    if shape.count(length) > 1:
+        return False
+    inputs = columns(arrays, length, first)
+    # A factor's outcome is among its inputs.
+    outcomes = inputs if outcome is None else columns(model.outcomes.values(), length, first)
+    return _has_lag(inputs, outcomes[:, :_OUTCOMES_COMPARED])
+
+
+def find_feedback(observed: Observed, rows: "Rows") -> tuple[str | None, str | None]:
+    """Whether a site's distribution reads its own row's outcome, and whether another site's."""
+    model, causes = observed.probe.model, list[str | None]([None, None])
+    names = [
+        name for name, site in rows.sites.items() if site.length > 2 and name in model.outcomes
+    ]
+    for name in names:
+        offset, length = rows.sites[name][1:]
+        program = model.program.select(lambda tables: tables["parameters"][name])  # noqa: B023
+        arrays = varied(x for found in constants_by_output(program) for x in found)
+        inputs = _standardised(columns(arrays, length, spaced(length)))
+        for other in (other for other in names if rows.sites[other].offset == offset):
+            outcomes = _standardised(columns([model.outcomes[other]], length, spaced(length)))
+            # A copy in other units is a copy too, to within the rounding of float32.
+            if (np.abs(inputs.T @ outcomes) > 1 - 1e-10).any():
+                whose = "its own outcome" if other == name else f"the outcome of site '{other}'"
+                causes[other != name] = f"The distribution of site '{name}' depends on {whose}"
+    return causes[0], causes[1]
+
+
+def _standardised(table: np.ndarray) -> np.ndarray:
+    """Columns whose inner products are their correlations."""
+    table = np.where(np.isfinite(table), table, np.nan).astype(float)
+    means = np.nansum(table, 0) / np.maximum(np.isfinite(table).sum(0), 1)
+    centred = np.nan_to_num(table - means) * (np.fmax.reduce(table) > np.fmin.reduce(table))
+    return centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-300)
+
+
+def _time_first(array: np.ndarray, axis: int) -> np.ndarray:
+    table = np.moveaxis(array, axis, 0)[:_ROWS_COMPARED]
+    return table.reshape(len(table), -1)[:, :_ROWS_COMPARED].astype(np.float32)
+
+
+def _looped_series(observed: Observed, names: list[str]) -> str | None:
+    """Rows written in a Python loop have the same code, so their constants line up as columns."""
+    model = observed.probe.model
+    names = [name for name in names if name in model.outcomes][:_ROWS_COMPARED]
+    if len(names) < 3:
+        return None
+    scalars = {n: [x.item() for x in observed.constants[n] if x.size == 1] for n in names}
+    names = [name for name in names if len(scalars[name]) == len(scalars[names[-1]])]
+    inputs = np.array([scalars[name] for name in names], np.float32)
+    outcomes = np.array([model.outcomes[name].ravel()[:1] for name in names], np.float32)
+    if _has_lag(inputs[:, (inputs != inputs[0]).any(0)], outcomes):
+        return f"Site '{names[-1]}' depends on an earlier site's outcome"
     return None
 
 
-def columns(arrays: list[np.ndarray], length: int, keep: int | None = None) -> np.ndarray:
-    """The first ``keep`` rows of every array that has an axis of this length."""
-    tables = [np.moveaxis(x, x.shape.index(length), 0)[:keep] for x in arrays if length in x.shape]
-    tables = [table.reshape(len(table), -1).astype(float) for table in tables]
-    return np.concatenate([np.empty((min(length, keep or length), 0)), *tables], axis=1)
-
-
-def _has_lagged_column(probe: Probe, name: str, length: int) -> bool:
-    """Whether a covariate rises and falls exactly as the outcome did rows earlier."""
-    model = probe.model
-    inputs = columns(data_arrays(model, name), length, _ROWS_COMPARED)
-    outcomes = columns(list(model.outcomes.values()), length, _ROWS_COMPARED)
-    if name not in model.outcomes:
-        # A factor's outcome is among its inputs. Designs repeat; outcomes do not.
-        varied = [len(np.unique(column)) > len(column) / 2 for column in inputs.T]
-        outcomes = inputs[:, np.array(varied, bool)]
-    outcomes = outcomes[:, :20]
-
-    def agreement(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        moves = np.abs(a).sum(0)[:, None] + np.abs(b).sum(0) - np.abs(a).T @ np.abs(b)
-        same = (np.abs(a).T @ np.abs(b) + a.T @ b) / 2
-        return same, moves - same
-
-    with np.errstate(invalid="ignore"):
-        x, y = (np.nan_to_num(np.sign(np.diff(t, axis=0))) for t in (inputs, outcomes))
-    _, unlagged = agreement(x, y)
-    for lag in range(1, min(_MAX_LAG, len(x) // 2) + 1):
-        same, different = agreement(x[lag:], y[:-lag])
-        # Some steps differ in a panel, where the lag starts again in each group.
-        close = same - 2 * different >= 24 + len(x) / 10
-        # A short series has too few steps to rule out chance, so its values must match.
-        exact = (different == 0) & (same >= 24)
-        for i, j in np.argwhere((different == 0) & ~exact & (same >= 5)):
-            copied = np.array_equal(inputs[lag:, i], outcomes[:-lag, j])
-            exact[i, j] = copied and len(np.unique(outcomes[:, j])) > 4
-        if ((close | exact) & (unlagged >= 2 * different + 3)).any():
-            return True
+def _has_lag(inputs: np.ndarray, outcomes: np.ndarray) -> bool:
+    """Screen all lags and columns at once, and test the few that remain."""
+    count = len(inputs)
+    earlier = np.arange(count) - np.arange(1, min(_MAX_LAG, count // 2) + 1)[:, None]
+    # Where the lag starts again in each group of a panel, it is filled in with one value.
+    filled = np.where(inputs == inputs[:1], np.nan, inputs)
+    for y in outcomes.T if inputs.size and earlier.size else ():
+        lagged = np.where(earlier >= 0, y[earlier], np.nan)
+        copied = np.mean(lagged[..., None] == inputs, 1) > np.mean(y[:, None] == inputs, 0)
+        order = np.argsort(lagged, 1)
+        with np.errstate(invalid="ignore"):
+            steps = np.diff(filled[order], axis=1)
+        steps[np.isnan(np.take_along_axis(lagged, order, 1))[:, 1:]] = 0
+        for lag, column in np.argwhere(copied | ~(steps > 0).any(1) | ~(steps < 0).any(1)):
+            if _is_lag(inputs[:, column], y, int(lag) + 1):
+                return True
     return False
 
 
-def _outcome_moves_other_rows(probe: Probe, rows: Rows, name: str) -> bool:
+def _is_lag(x: np.ndarray, y: np.ndarray, lag: int) -> bool:
+    """Whether ``x`` is tied to ``y`` some rows earlier, in a way that no design or chance is."""
+    here, before = x[lag:].ravel(), y[:-lag].ravel()
+    values, counts = np.unique(here[np.isfinite(here)], return_counts=True)
+    if len(values) < 2:
+        return False
+    if (here == before).all():
+        # Where its values change, and to which of those that their precision allows.
+        changes = max(np.sum(x[lag + 1 :] != x[lag:-1]), 1)
+        choices = len(here) / changes * (np.ptp(values) / np.diff(values).min() + 1)
+        tied = -changes * np.log(choices) < _COINCIDENCE and not np.array_equal(x, y)
+    elif _copies_most(here, before, np.mean(x == y)):
+        tied = True
+    else:
+        kept = x[lag:] != x[0] if len(values) > len(here) / 2 else np.ones(x[lag:].shape, bool)
+        counts = np.unique(x[lag:][kept], return_counts=True)[1]
+        orders = special.gammaln(counts.sum() + 1) - special.gammaln(counts + 1).sum()
+        # Runs of one value, as in sorted or clustered rows, leave far fewer orders.
+        orders *= np.mean(x[1:] != x[:-1]) / max(1 - np.sum((counts / counts.sum()) ** 2), 1e-9)
+        tied = -orders < _COINCIDENCE and _is_monotone(x[lag:][kept], y[:-lag][kept])
+        trend = np.cumsum(np.ones(x.shape), 0)
+        tied = tied and not _is_monotone(x, y) and not _is_monotone(x, trend)
+    return bool(tied) and not any((x[k:] == x[:-k]).all() for k in range(1, len(x) // 2 + 1))
+
+
+def _copies_most(here: np.ndarray, before: np.ndarray, same_row: float) -> bool:
+    """In a panel, at least every second row has an earlier one of its own group."""
+    matches = np.sum(here == before)
+    if 2 * matches < len(here) - 1:
+        return False
+    chance = max(np.mean(here[:1000, None] == before[:1000]), same_row, 1 / len(here) ** 2)
+    beyond_half = matches / len(here) >= (1 + chance) / 2 - 1 / len(here) ** 0.5
+    return bool(beyond_half and stats.binom.logsf(matches - 1, len(here), chance) < _COINCIDENCE)
+
+
+def _is_monotone(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether ``x`` is a rising or a falling function of ``y``."""
+    known = np.isfinite(x) & np.isfinite(y)
+    order = np.argsort(y[known])
+    steps, ties = np.diff(x[known][order]), np.diff(y[known][order]) == 0
+    return not steps[ties].any() and bool((steps >= 0).all() or (steps <= 0).all())
+
+
+def _outcome_moves_other_rows(probe: Probe, rows: "Rows", name: str) -> bool:
     """Swap two outcomes, which leaves their mean and SD alone, and see what moves."""
     model = probe.model
     source, length = model.source, rows.sites[name].length
@@ -83,7 +183,7 @@ def _outcome_moves_other_rows(probe: Probe, rows: Rows, name: str) -> bool:
     for suspect in (np.asarray(x) for x in suspects if not is_key(x)):
         if suspect.ndim == 0 or not length <= len(suspect) <= length + _MAX_LAG:
             continue
-        if rows.sites[name].axis != 0 or suspect.dtype == bool:
+        if suspect.dtype == bool:
             continue
         first = suspect.reshape(len(suspect), -1)[:, 0].astype(float)
         early = np.flatnonzero(np.isfinite(first[: len(first) // 2 + 1]))

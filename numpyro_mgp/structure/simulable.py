@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from numpyro_mgp.compute.trees import Array
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.structure.owners import Structure
 from numpyro_mgp.structure.rows import RowSite
@@ -33,7 +35,10 @@ def check_simulable(structure: Structure, remedy: str) -> None:
         else:
             continue
         raise ModelError(f"Site '{name}' {cause}. {remedy}")
+    if structure.feedback:
+        raise ModelError(f"{structure.feedback}, so a new row cannot be drawn from it. {remedy}")
 
 
-def rows_first(array: Any, rows: RowSite) -> Any:
-    return array[None] if rows.axis is None else jnp.moveaxis(array, rows.axis, 0)
+def rows_first(array: Array, rows: RowSite) -> jax.Array:
+    moved = jnp.moveaxis(array, rows.axes, range(len(rows.axes)))
+    return moved.reshape(rows.length, *moved.shape[len(rows.axes) :])

@@ -6,7 +6,7 @@ from helpers import KEY, Z, draws, least_squares, regression, regression_data
 from synthetic import grouped_data, location, random_intercepts
 
 import numpyro_mgp as mgp
-from numpyro_mgp.resampling.small_sample import inflation
+from numpyro_mgp.fits.attributes import Attributes
 
 X, Y = regression_data()
 # With Monte Carlo error removed, what is left is the O(1/n) gap between the posterior's
@@ -15,7 +15,9 @@ SLACK = 10 / len(Y)
 
 
 def assert_covariance(fit, values, expected, rtol):
-    white = np.linalg.solve(np.linalg.cholesky(expected * inflation(fit.posterior.attrs)), values.T)
+    white = np.linalg.solve(
+        np.linalg.cholesky(expected * Attributes.of(fit).sizes.inflation()), values.T
+    )
     np.testing.assert_allclose(np.cov(white), np.eye(len(expected)), atol=rtol)
 
 

@@ -12,7 +12,7 @@ from synthetic import bagged_fit, grouped_data, random_intercepts
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import GaussianMean, Parametric, SparseRegression, SpikeSlab
-from numpyro_mgp.resampling.small_sample import inflation
+from numpyro_mgp.fits.attributes import Attributes
 
 X, Y = regression_data()
 BMGP = mgp.bag(mgp.MGP(Parametric(regression)))
@@ -33,7 +33,7 @@ def test_every_direction_gets_the_larger_variance(seed, eigenvalues):
 def test_least_squares_gets_the_wider_of_its_two_errors():
     fit = mgp.tighten(mgp.bag(mgp.MGP(Parametric(regression)), 4000).run(KEY, X, y=Y))
     beta, classical, robust = least_squares(X, Y)
-    wider = np.maximum(np.diag(classical), inflation(fit.posterior.attrs, True) * np.diag(robust))
+    wider = np.maximum(np.diag(classical), Attributes.of(fit).cautious_inflation * np.diag(robust))
     np.testing.assert_allclose(draws(fit, "beta").var(0), wider, Z * np.sqrt(4 / 4000))
     np.testing.assert_array_less(abs(draws(fit, "beta").mean(0) - beta), Z * np.sqrt(wider / 2000))
     assert mgp.summary(fit).index[0] == ("tightened bMGP", "beta[0]")

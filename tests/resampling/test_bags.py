@@ -32,7 +32,7 @@ def test_each_stratum_keeps_its_share(sizes, weights, factor, seed):
 
 @given(st.lists(st.sampled_from(["a", "b", 3, ("c", 1)]), max_size=20), SCHEMES)
 def test_rows_of_a_group_share_a_weight(labels, weights):
-    labels = [*labels, "y", "z"]
+    labels = [*labels, "x", "y", "z"]
     bags = make(len(labels), weights, groups=labels)
     by_label = set(zip(labels, bags.units.to_rows(bags[0]), strict=True))
     assert len(by_label) == len(set(labels))

@@ -15,10 +15,15 @@ import numpyro_mgp as mgp
 from numpyro_mgp.engines import Parametric, PosteriorPredictive
 
 G, M = 16, 6
-RNG = np.random.default_rng(0)
 GROUP = np.repeat(np.arange(G), M)
-X = RNG.normal(size=G * M)
-Y = RNG.normal(0, 1.5, G)[GROUP] + (1 + RNG.normal(0, 0.7, G))[GROUP] * X + RNG.normal(size=G * M)
+
+
+def simulate(rng):
+    x, level, slope = rng.normal(size=G * M), rng.normal(0, 1.5, G), rng.normal(1, 0.7, G)
+    return x, level[GROUP] + slope[GROUP] * x + rng.normal(size=G * M)
+
+
+X, Y = simulate(np.random.default_rng(0))
 
 
 def hyperparameters():
@@ -60,15 +65,16 @@ def test_matches_refits_in_which_a_repeated_group_is_a_new_group(model, referenc
     for name in ("mu", "tau", "slope", "sigma"):
         assert_same_law(batches(fit, name), reference[name])
 
-    # A local latent is drawn given its own group's data and that draw's globals.
+    # Given a draw's globals, a local latent adds the Bayesian bootstrap's variance of its group.
     mu, tau, slope, sigma = (draws(fit, name)[:, None] for name in ("mu", "tau", "slope", "sigma"))
     precision = 1 / tau**2 + M / sigma**2
     sums = (Y - slope * X).reshape(-1, G, M).sum(-1)
     standard = (draws(fit, "u") - (mu / tau**2 + sums / sigma**2) / precision) * np.sqrt(precision)
-    assert_moments(standard.reshape(400, 5, G), 0, 1)
+    extra = M**2 * (Y - slope * X).reshape(-1, G, M).var(-1) / (M + 1) / sigma**4 / precision
+    assert_moments((standard / np.sqrt(1 + extra)).reshape(400, 5, G), 0, 1)
 
 
-def test_one_latent_for_each_row():
+def test_one_latent_for_each_row(rng):
     def meta_analysis(se, y):
         mu, tau = hyperparameters()
         with numpyro.plate("studies", len(y)):
@@ -78,18 +84,18 @@ def test_one_latent_for_each_row():
         mu, tau = hyperparameters()
         sample("y", dist.Normal(mu, jnp.hypot(tau, se)), obs=y)
 
-    se = RNG.uniform(0.3, 1, 20)
-    y = RNG.normal(0, np.hypot(0.6, se))
+    se = rng.uniform(0.3, 1, 20)
+    y = rng.normal(0, np.hypot(0.6, se))
     fit = mgp.bag(NUTS(meta_analysis)).run(KEY, se, y)
     for name, expected in refit(summed_out, by_rows(se, y), 300).items():
         assert_same_law(batches(fit, name), expected)
 
 
-def test_unequal_groups_with_unequal_numbers_of_latents():
+def test_unequal_groups_with_unequal_numbers_of_latents(rng):
     """Classes within schools, all Gaussian, so that each bag's posterior is known."""
     school = np.repeat(np.arange(10), [1, 2, 3, 1, 4, 2, 1, 3, 2, 1])
-    room = np.repeat(np.arange(len(school)), RNG.integers(1, 5, len(school)))
-    y = RNG.normal(0, 2, 10)[school[room]] + RNG.normal(size=len(room))
+    room = np.repeat(np.arange(len(school)), rng.integers(1, 5, len(school)))
+    y = rng.normal(0, 2, 10)[school[room]] + rng.normal(size=len(room))
 
     def model(y):
         mu = sample("mu", dist.Normal(0, 10))
@@ -99,7 +105,7 @@ def test_unequal_groups_with_unequal_numbers_of_latents():
 
     same = [np.equal.outer(x, x) for x in (school[room], room, np.arange(len(room)))]
     solved = np.linalg.solve(same[0] + 0.49 * same[1] + same[2], np.ones(len(room)))
-    counts = RNG.multinomial(15, np.ones(10) / 10, 100_000)
+    counts = rng.multinomial(15, np.ones(10) / 10, 100_000)
     precision = 0.01 + counts @ np.bincount(school[room], solved)
     means = counts @ np.bincount(school[room], solved * y) / precision
 
@@ -185,7 +191,7 @@ def test_refusals_name_a_remedy_that_works():
         mgp.bag(NUTS(centred), weights="dirichlet").run(KEY, GROUP, X, Y)
 
 
-def test_imputed_covariates_are_local_to_their_rows():
+def test_imputed_covariates_are_local_to_their_rows(rng):
     def model(x, y):
         missing = np.flatnonzero(np.isnan(x))
         filled = sample("filled", dist.Normal().expand([len(missing)]).mask(False))
@@ -193,11 +199,11 @@ def test_imputed_covariates_are_local_to_their_rows():
         sample("x", dist.Normal(sample("centre", dist.Normal(0, 10)), 1), obs=x)
         sample("y", dist.Normal(x, 1), obs=y)
 
-    x = np.where(RNG.random(40) < 0.3, np.nan, 2 * X[:40])
-    y = 2 * X[:40] + RNG.normal(size=40)
+    x = np.where(rng.random(40) < 0.3, np.nan, 2 * X[:40])
+    y = 2 * X[:40] + rng.normal(size=40)
     # Where x is missing, y ~ Normal(centre, 2) is all that the row says.
     value, weight = np.where(np.isnan(x), y, x), np.where(np.isnan(x), 0.5, 1)
-    counts = RNG.multinomial(40, np.ones(40) / 40, 100_000)
+    counts = rng.multinomial(40, np.ones(40) / 40, 100_000)
     precision = 0.01 + counts @ weight
     means = counts @ (weight * value) / precision
     fit = mgp.bag(NUTS(model)).run(KEY, x, y)
@@ -230,3 +236,38 @@ def test_a_centred_funnel_is_exact():
         assert_moments(np.log(batches(fits[method], "tau")), *exact(counts))
         shift = (draws(fits[method], "theta") - draws(fits[method], "mu")[:, None]).std()
         assert 3 < shift < 6  # about the root mean square of tau, so not standardised
+
+
+def test_a_shrunk_treatment_effect_gets_the_noise_of_its_own_arm(rng):
+    arm = np.repeat(np.arange(7), 50)
+    y = np.arange(7)[arm] + rng.normal(size=350) * np.where(arm == 6, 4, 1)
+
+    def model(dummies, y):
+        effects = sample("effects", dist.Normal(0, sample("tau", dist.HalfNormal(5))).expand([6]))
+        mean = sample("control", dist.Normal(0, 5)) + dummies @ effects
+        sample("y", dist.Normal(mean, sample("sigma", dist.HalfNormal(5))), obs=y)
+
+    fit = mgp.bag(model, 200).run(KEY, np.eye(7)[arm, 1:], y)
+    sampling = (y[arm == 6].var() + y[arm == 0].var()) / 50
+    assert draws(fit, "effects")[:, 5].var() > sampling > 2 * y[arm == 1].var() / 25
+
+
+@pytest.mark.slow
+def test_few_rows_with_varying_slopes_give_no_warning(rng):
+    group, x = np.divmod(np.arange(12), 2)
+
+    def model(y):
+        root = sample("sd", dist.Exponential().expand([2]))[:, None] * sample(
+            "corr", dist.LKJCholesky(2)
+        )
+        u = (
+            sample("mean", dist.Normal().expand([2]))
+            + (root @ sample("z", dist.Normal().expand([2, 6]))).T
+        )
+        sample("y", dist.Binomial(100, logits=u[group, 0] + u[group, 1] * x), obs=y)
+
+    attrs = mgp.bag(model, 40).run(KEY, rng.binomial(100, rng.beta(8, 8, 12))).posterior.attrs
+    assert (attrs["num_units"], attrs["weights_reason"]) == (
+        6,
+        "every resample informs every parameter",
+    )

@@ -7,24 +7,16 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import zoo
-from helpers import KEY, assert_moments, batches, least_squares
+from helpers import KEY, assert_moments, batches, least_squares, structure_of
 from numpyro.infer import NUTS
 from numpyro.infer.util import potential_energy
 
 import numpyro_mgp as mgp
-from numpyro_mgp.data.call import Call
 from numpyro_mgp.engines import Parametric
 from numpyro_mgp.engines.parametric.likelihood import read_outcomes
-from numpyro_mgp.model.start import read_model
-from numpyro_mgp.resampling.units import Design
 from numpyro_mgp.structure.density import Densities
-from numpyro_mgp.structure.owners import find_structure
 
 QUICK = {"xla_backend_optimization_level": 0}
-
-
-def structure_of(model, *args):
-    return find_structure(read_model(Call(model, args, {})), Design(), None, ())
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)

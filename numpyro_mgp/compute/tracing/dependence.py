@@ -19,7 +19,7 @@ from scipy import sparse
 from numpyro_mgp.compute.jax_internals import as_closed
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.compute.tracing.graph import Graph, Op, from_jaxpr
-from numpyro_mgp.compute.tracing.movement import MOVES, Shape, places, window
+from numpyro_mgp.compute.tracing.movement import MOVES, Shape, is_elementwise, places, window
 from numpyro_mgp.compute.tracing.program import Program
 from numpyro_mgp.compute.tracing.set_table import CONSTANT, MAX_MEMBERS, ZERO, SetTable, distinct
 
@@ -150,13 +150,12 @@ class _Reader:
         env = {v: shaped(v, _constant(x)) for v, x in constants.items()}
         env |= {v: shaped(v, x) for v, x in zip(graph.inputs, inputs, strict=True)}
         for op in graph.ops:
-            results = self._apply(
-                op, [env[v] for v in op.inputs], [graph.avals[v] for v in op.outputs]
-            )
+            results = self._apply(graph, op, [env[v] for v in op.inputs])
             env |= {v: shaped(v, x) for v, x in zip(op.outputs, results, strict=True)}
         return [env[v] for v in graph.outputs]
 
-    def _apply(self, op: Op, values: list[_Value], avals: list[Any]) -> list[_Value]:
+    def _apply(self, graph: Graph, op: Op, values: list[_Value]) -> list[_Value]:
+        avals = [graph.avals[v] for v in op.outputs]
         name, params, shape = op.primitive.name, op.params, avals[0].shape
         if not any(aval.size for aval in avals):
             return [_Value(np.array(ZERO))] * len(avals)
@@ -176,13 +175,13 @@ class _Reader:
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(op, values, avals)
         if inner := params.get("call_jaxpr", params.get("jaxpr")):
-            graph, data = _graph_of(inner)
-            if len(graph.inputs) == len(values) and len(graph.outputs) == len(avals):
-                return self.run(graph, data, values)
-        sets = self._combine(op, values, shape)
+            body, data = _graph_of(inner)
+            if len(body.inputs) == len(values) and len(body.outputs) == len(avals):
+                return self.run(body, data, values)
+        sets = self._combine(graph, op, values, shape)
         return [_Value(sets if sets.ndim <= x.ndim else sets[..., 0]) for x in avals]
 
-    def _combine(self, op: Op, values: list[_Value], shape: Shape) -> np.ndarray:
+    def _combine(self, graph: Graph, op: Op, values: list[_Value], shape: Shape) -> np.ndarray:
         name, params = op.primitive.name, op.params
         if name == "select_n" and values[0].numbers is None:
             return _ARITHMETIC[name](
@@ -205,7 +204,7 @@ class _Reader:
             return sets
         if name in ("add", "add_any", "sub") and all(x.numbers is not None for x in values):
             return self._merge([x.sets for x in values])
-        if name in ELEMENTWISE:
+        if is_elementwise(graph, op):
             return (
                 values[0].sets if len(values) == 1 and name in _KEEP_ZERO else self._union(values)
             )
@@ -271,7 +270,7 @@ class _Reader:
             at = places(op, sets.shape, indices.known, shape)
             if at.min() >= 0:
                 return operand.map(lambda x: x.ravel()[at])
-            return _Value(np.append(sets, CONSTANT)[at])
+            return _Value(np.append(sets.astype(int), CONSTANT)[at])
         anywhere = np.broadcast_to(self._reduce(sets, numbers.start_index_map), sets.shape)
         taken = anywhere.ravel()[places(op, sets.shape, 0 * indices.numbers, shape)]
         chooser = self._reduce(indices.numbers, [indices.numbers.ndim - 1])[..., 0]

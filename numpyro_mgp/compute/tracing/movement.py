@@ -1,12 +1,15 @@
-"""JAX's operations that only move values, in NumPy, where they need no compilation."""
+"""Where JAX's operations take each value from, worked out in NumPy with no compilation."""
 
+import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
+import jax
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from numpyro_mgp.compute.tracing.graph import Op
+from numpyro_mgp.compute.tracing.graph import Graph, Op
 
 Shape = tuple[int, ...]
 
@@ -53,6 +56,24 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_elementwise(graph: Graph, op: Op) -> bool:
+    """Whether the operation names no axis and, with the same parameters, takes scalars to one."""
+    ranks = {graph.avals[v].ndim for v in op.inputs} - {0, graph.avals[op.outputs[0]].ndim}
+    if ranks or any(re.search("ax[ie]s|dim|length", name) for name in op.params):
+        return False
+    dtypes = tuple(graph.avals[v].dtype for v in op.inputs)
+    try:
+        return _takes_scalars(op.primitive, tuple(op.params.items()), dtypes)
+    except (TypeError, ValueError, IndexError, AssertionError):
+        return False
+
+
+@lru_cache(maxsize=512)
+def _takes_scalars(primitive: Any, params: tuple[Any, ...], dtypes: tuple[Any, ...]) -> bool:
+    op, scalars = Op(primitive, dict(params), (), ()), [jax.ShapeDtypeStruct((), x) for x in dtypes]
+    return [x.shape for x in jax.eval_shape(op.apply, scalars)] == [()]
+
+
 def window(shape: Shape, starts: Sequence[Any], sizes: Shape) -> tuple[slice, ...]:
     """Where a dynamic slice lies, once JAX has clamped it into the array."""
     firsts = np.clip(np.array(starts, int), 0, np.subtract(shape, sizes))
@@ -64,7 +85,7 @@ def places(op: Op, shape: Shape, indices: np.ndarray, moved: Shape) -> np.ndarra
 
     It is -1 where the operation fills the value in, or drops it.
     """
-    offsets, collapsed, indexed, batched, index_batched = op.params["dimension_numbers"]
+    offsets, collapsed, indexed, batched, index_batched = map(tuple, op.params["dimension_numbers"])
     grid, starts = np.indices(moved, sparse=True), np.expand_dims(indices, offsets)
     sliced = (axis for axis in range(len(shape)) if axis not in (*collapsed, *batched))
     along = dict(zip(sliced, offsets, strict=True))

@@ -16,14 +16,13 @@ from scipy import signal
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import Parametric
 
-RNG = np.random.default_rng(0)
 N = 400
 
 
-def test_clusters_of_unequal_size_give_the_cluster_sandwich():
-    group = RNG.integers(100, size=N)
-    X = np.column_stack([np.ones(N), RNG.normal(size=100)[group]])
-    y = RNG.normal(size=100)[group] + 0.5 * RNG.normal(size=N)
+def test_clusters_of_unequal_size_give_the_cluster_sandwich(rng):
+    group = rng.integers(100, size=N)
+    X = np.column_stack([np.ones(N), rng.normal(size=100)[group]])
+    y = rng.normal(size=100)[group] + 0.5 * rng.normal(size=N)
     beta, classical, robust = least_squares(X, y, group)
     labels = pd.Series(pd.Categorical([f"site {g}" for g in group]))
     fits = mgp.compare(regression, groups=labels).run(KEY, X, y=y)
@@ -35,13 +34,13 @@ def location(y):
     sample("y", dist.Normal(sample("mu", dist.Normal(0, 100)), 1), obs=y)
 
 
-def test_strata_size_dirichlet_weights_and_blocks_have_their_exact_variances():
+def test_strata_size_dirichlet_weights_and_blocks_have_their_exact_variances(rng):
     def check(y, between, size=N, **options):
         for method in (NUTS(location), mgp.MGP(Parametric(location))):
             fit = mgp.bag(method, size=size, **options).run(KEY, y)
             assert_moments(batches(fit, "mu"), y.mean(), 1 / size + between)
 
-    arm, noise = np.arange(N) % 2, RNG.normal(size=N)
+    arm, noise = np.arange(N) % 2, rng.normal(size=N)
     y = 10 * arm + noise
     check(y, (noise[::2].var() + noise[1::2].var()) / 2 / N, strata=list(arm))
     check(y, y.var() / 100, size=100)
@@ -51,7 +50,7 @@ def test_strata_size_dirichlet_weights_and_blocks_have_their_exact_variances():
     check(series, block_means.var() / (N / 20), block_size=20)
 
 
-SERIES = signal.lfilter([1], [1, -0.6], RNG.normal(size=N))
+SERIES = signal.lfilter([1], [1, -0.6], np.random.default_rng(0).normal(size=N))
 
 
 def step(previous, y):

@@ -1,0 +1,155 @@
+"""Which observed sites hold data, and which state a prior."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from numpyro_mgp.errors import ModelError
+from numpyro_mgp.model.probe import Probe
+from numpyro_mgp.resampling.design import DataSites
+from numpyro_mgp.structure.columns import constants_by_output, varied
+from numpyro_mgp.structure.doubts import MIN_CLUSTERS, quoted
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A model's observed sites and factors. ``given`` is the user's ``data_sites``."""
+
+    probe: Probe
+    given: DataSites = None
+
+    @cached_property
+    def constants(self) -> dict[str, list[np.ndarray]]:
+        """All that each site's terms are computed from, but for the latents."""
+        names = self.probe.model.names("observed", "factor")
+        program = self.probe.model.terms.select(lambda terms: [terms[name] for name in names])
+        return dict(zip(names, constants_by_output(program), strict=True))
+
+    @cached_property
+    def arrays(self) -> dict[str, list[np.ndarray]]:
+        return {name: varied(found) for name, found in self.constants.items()}
+
+    @cached_property
+    def samples(self) -> list[list[str]] | None:
+        """The sites that share rows, if the user listed them."""
+        given = self.given
+        if not given or isinstance(given, Mapping) or all(isinstance(x, str) for x in given):
+            return None
+        return [[x] if isinstance(x, str) else list(x) for x in given]
+
+    @cached_property
+    def data_sites(self) -> list[str]:
+        observed = list(self.constants)
+        if not self.given:
+            return self._inferred()
+        given = [self.given] if isinstance(self.given, str) else self.given
+        named = {name for x in given for name in ([x] if isinstance(x, str) else x)}
+        if unknown := named - set(observed):
+            raise ModelError(
+                f"`data_sites` names {sorted(unknown)}, which are not observed sites. "
+                f"Choose from {observed}."
+            )
+        return [name for name in observed if name in named]
+
+    @cached_property
+    def is_data(self) -> np.ndarray:
+        """For each term, whether it is a datum's that no mask hides."""
+        mask = np.zeros(len(self.probe.values), bool)
+        for name in self.data_sites:
+            mask[self.probe.slices[name]] = self.probe.model.mask(name).ravel()
+        return mask
+
+    def doubt(self) -> ModelError | None:
+        """Why a site that is left alone may yet hold data."""
+        model, data = self.probe.model, self.data_sites
+        if self.given or not data:
+            return None
+        lengths = {size for name in data for size in model.sites[name].shape}
+        parameters = {size for at in model.latents.values() for size in at.shape} - lengths
+        for name in (name for name in self.constants if name not in data):
+            read = {size for x in self.arrays[name] for size in x.shape} - {1}
+            remedy = f"If it is a prior, pass `data_sites={quoted(data)}`."
+            if name not in model.outcomes and read - parameters:
+                return ModelError(
+                    f"Site '{name}' sums over rows of data, so they cannot be resampled. "
+                    f"Pass `numpyro.factor` one term for each row, without the sum. {remedy}"
+                )
+            if self._may_summarise(name):
+                return ModelError(
+                    f"Site '{name}' is one number for latents that already have priors. It may "
+                    "stand for many rows, as a count of censored times does, and they would not "
+                    f"be resampled. If so, write it with one term for each row. {remedy}"
+                )
+        return None
+
+    def _may_summarise(self, name: str) -> bool:
+        """Whether a lone factor or count reads only parameters of the data that have priors."""
+        model, site = self.probe.model, self.probe.model.sites[name]
+        is_count = name in model.outcomes and model.outcomes[name].dtype.kind in "iu"
+        is_count = is_count and site.discrete and bool(model.outcomes[name].any())
+        if self._size(name) > 1 or not (site.kind == "factor" or is_count):
+            return False
+        read = model.dependence.moving(self.probe.slices[name])
+        settled = model.dependence.moving(self.is_data)
+        settled &= ~model.mask_of(k for k in model.latents if model.sites[k].flat)
+        return bool(read.any() and settled[read].all())
+
+    def _size(self, name: str) -> int:
+        return int(np.prod(self.probe.model.sites[name].shape))
+
+    def _inferred(self) -> list[str]:
+        model = self.probe.model
+        many = [name for name in self.constants if self._size(name) > 1 and self._has_rows(name)]
+        largest = max(
+            many,
+            key=lambda n: (n in model.outcomes and model.outcomes[n].size > 1, self._size(n)),
+            default=None,
+        )
+        data = {name for name in many if largest and not self._is_prior(name, largest, many)}
+        single = [name for name in self.constants if self._size(name) == 1]
+        values = {model.outcomes[name].tobytes() for name in single if name in model.outcomes}
+        factors = [name for name in single if name not in model.outcomes]
+        # Rows written in a Python loop. Beside a site of many rows, one or two are constraints.
+        data |= {
+            name
+            for name in single
+            if name in model.outcomes
+            if not data
+            or len(values) > 2
+            or (model.sites[name].shape and model.outcomes[name].any())
+        }
+        if not many and len(factors) + len(data) >= MIN_CLUSTERS:
+            flat = model.mask_of(k for k in model.latents if model.sites[k].flat)
+            is_loop = len(factors) >= MIN_CLUSTERS
+            data |= {
+                name
+                for name in factors
+                if is_loop
+                and (not data or not model.dependence.moving(self.probe.slices[name])[flat].any())
+            }
+        return [name for name in self.constants if name in data]
+
+    def _has_rows(self, name: str) -> bool:
+        """A penalty reads no data."""
+        model = self.probe.model
+        lengths = set(model.sites[name].shape) - {1}
+        if name in model.outcomes or any(lengths & set(x.shape) for x in self.arrays[name]):
+            return True
+        # Rows that are all censored at one time have data that never vary.
+        return not np.ptp(self.probe.values[self.probe.slices[name]])
+
+    def _is_prior(self, name: str, largest: str, many: list[str]) -> bool:
+        """Whether a site observes a constant, or has a term for each value of a shared latent."""
+        model, slices = self.probe.model, self.probe.slices
+        if set(model.sites[name].shape) - {1} <= set(model.sites[largest].shape):
+            return False
+        if name in model.outcomes and model.outcomes[name].size == 1 and not self.arrays[name]:
+            return True
+        alike = [at.index for at in model.latents.values() if np.prod(at.shape) == self._size(name)]
+        if not alike:
+            return False
+        owners = model.dependence.take(slices[name]).input_owners(np.arange(self._size(name)))
+        shared = model.dependence.moving(self.probe.select(set(many) - {name}))
+        return any(owners[index].min() >= 0 and shared[index].any() for index in alike)
