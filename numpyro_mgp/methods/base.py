@@ -17,7 +17,7 @@ from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs import Job, Tasks
 from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.sampler import Request, Sampler
-from numpyro_mgp.resampling.units import DataSites
+from numpyro_mgp.resampling.design import DataSites
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,7 +68,7 @@ class Method(ABC):
     def sample(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
         sampler = self.bind(self.request(), args, kwargs)
         job = Job(seed, None, self.num_samples, Tasks(self.progress_bar))
-        sampler = sampler.for_job(job) if hasattr(sampler, "for_job") else sampler
+        sampler = sampler.for_job(job)
         check_labels(sampler, self.coords, self.dims)
         return sampler.sample(job).with_attrs(**self.labels(False))
 

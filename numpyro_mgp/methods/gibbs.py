@@ -24,8 +24,9 @@ class Gibbs(Bayes):
         num_warmup: the transitions that adapt each chain on the full data.
         burn_in: under `bag`, the transitions that start each bag; by default, five
             autocorrelation times. An audit lengthens one that is too short.
-        data_sites: the sites that are data, or a dict of their row axes, where
-            `describe` shows others.
+        data_sites: the sites that are data, where `describe` shows others: their names,
+            lists of those that share rows, as in ``[["a"], ["b"]]``, or each one's row
+            axis or axes, as in ``{"y": 0}``.
         global_sites: the latent sites that all units share, where `describe` shows
             them as local.
         coords: ArviZ's labels, by dimension. A plate names its own dimension.

@@ -1,13 +1,8 @@
-"""Find out numerically which parameters move which terms of the log density.
-
-A derivative that is zero by the model's structure is exactly zero, so a few dozen
-directional derivatives carry a 64-bit code from parameters to terms or back.
-"""
+"""The terms of a model's log density as one vector, and their derivatives."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,8 +13,6 @@ from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.compute.tracing.derivatives import pull_back, push_forward
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.model.traced import TracedModel
-
-NOBODY, SEVERAL = -1, -2
 
 
 def flat_terms(terms: Program, position: jax.Array) -> jax.Array:
@@ -92,48 +85,11 @@ class Probe:
         return run(self.model.terms, *inputs, how=_forward)[0]
 
     def moved_by(self, parameters: np.ndarray) -> np.ndarray:
-        """Which terms depend on any of the masked parameters."""
-        tangent = parameters * self._jitter[: len(parameters)]
-        return self.slopes(tangent) != 0
+        return self.model.dependence.moved_by(parameters)
 
     def moving(self, terms: np.ndarray) -> np.ndarray:
-        """Which parameters any of the masked terms depend on."""
-        return self.gradient(terms * self._jitter[: len(terms)]) != 0
+        return self.model.dependence.moving(terms)
 
     def gradient(self, weights: np.ndarray) -> np.ndarray:
         """The gradient of a weighted sum of the terms."""
         return evaluate(self.model.terms, self.position, weights)[1]
-
-    def codes_to_terms(self, codes: np.ndarray) -> np.ndarray:
-        """For each term, the bitwise OR of the codes of the parameters that move it."""
-        return carry(self.moved_by, codes, len(self.values))
-
-    def codes_to_parameters(self, codes: np.ndarray) -> np.ndarray:
-        """For each parameter, the bitwise OR of the codes of the terms that it moves."""
-        return carry(self.moving, codes, self.model.size)
-
-    @cached_property
-    def _jitter(self) -> np.ndarray:
-        # Unequal coefficients keep non-zero derivatives from cancelling.
-        size = max(len(self.values), self.model.size)
-        return np.random.default_rng(0).uniform(1, 2, size)
-
-
-def carry(reach: Any, codes: np.ndarray, size: int) -> np.ndarray:
-    result = np.zeros(size, np.uint64)
-    used = int(np.bitwise_or.reduce(codes))
-    for bit in (np.uint64(1 << b) for b in range(64) if used >> b & 1):
-        result |= reach((codes & bit) != 0) * bit
-    return result
-
-
-def encode(owners: np.ndarray, count: int) -> np.ndarray:
-    """Codes whose OR tells one owner from several: an index beside its complement."""
-    full = 2 ** int(count).bit_length() - 1
-    owners = owners.astype(np.int64)
-    return np.where(owners >= 0, owners | (full - owners) << 32, 0).astype(np.uint64)
-
-
-def decode(codes: np.ndarray) -> np.ndarray:
-    low, high = (codes & 0xFFFFFFFF).astype(np.int64), (codes >> 32).astype(np.int64)
-    return np.select([codes == 0, low & high != 0], [NOBODY, SEVERAL], low)

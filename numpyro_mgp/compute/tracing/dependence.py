@@ -25,13 +25,6 @@ from numpyro_mgp.compute.tracing.set_table import CONSTANT, MAX_MEMBERS, ZERO, S
 
 NOBODY, SEVERAL = -1, -2
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt
-    ceil clamp convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt igamma igamma_grad_a igammac integer_pow is_finite le lgamma log log1p logistic lt
-    max min mul ne neg nextafter not or polygamma pow regularized_incomplete_beta rem round rsqrt
-    select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
-)
 _KEEP_ZERO = {"abs", "add", "add_any", "convert_element_type", "neg", "reduce_sum", "sqrt", "sub"}
 # Enough to compute indices and masks, which nested programs do not have ready.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {

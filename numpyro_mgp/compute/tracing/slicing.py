@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from numpyro_mgp.compute.tracing.dependence import ELEMENTWISE
 from numpyro_mgp.compute.tracing.graph import Graph, Op, from_jaxpr
+from numpyro_mgp.compute.tracing.movement import is_elementwise
 from numpyro_mgp.compute.tracing.program import Program
 from numpyro_mgp.compute.trees import Tree
 
@@ -84,12 +84,12 @@ def _apply_primal(op: Op, values: list[Any]) -> Any:
     return [lax.slice(y, (0,) * y.ndim, narrow) for y in op.apply(wide)]
 
 
-def _is_elementwise(op: Op) -> bool:
+def _is_elementwise(graph: Graph, op: Op) -> bool:
     if op.primitive.name != "custom_jvp_call":
-        return op.primitive.name in ELEMENTWISE
+        return is_elementwise(graph, op)
     inner, data = from_jaxpr(op.params["call_jaxpr"])
     return all(x.ndim == 0 for x in data) and all(
-        _is_elementwise(step)
+        _is_elementwise(inner, step)
         or (step.primitive.name == "broadcast_in_dim" and not step.params["broadcast_dimensions"])
         for step in inner.ops
     )
@@ -109,7 +109,7 @@ def _push(graph: Graph, op: Op, axis: Any) -> tuple[list[Axis], dict[str, Any]] 
     def kept(ndim: int, dropped: Any) -> list[int]:
         return [d for d in range(ndim) if d not in dropped]
 
-    if _is_elementwise(op):
+    if _is_elementwise(graph, op):
         return [axis if s and s[axis] > 1 else None for s in shapes], {}
     if name == "broadcast_in_dim":
         dims = params["broadcast_dimensions"]
