@@ -51,7 +51,7 @@ def spread_to_cells(labels: np.ndarray, way: int, reach: Reach, rows: Rows) -> n
 
 
 def implied_clusters(
-    reach: Reach, effects: Sequence[Effect], rows: Rows, fixed: Mapping[str, np.ndarray]
+    effects: Sequence[Effect], rows: Rows, fixed: Mapping[str, np.ndarray]
 ) -> tuple[np.ndarray, str] | ModelError:
     """The coarsest random effect's clusters and a note of it, or why the user must choose.
 

@@ -31,6 +31,12 @@ class Observed:
     def arrays(self) -> dict[str, list[np.ndarray]]:
         return {name: varied(found) for name, found in self.constants.items()}
 
+    def covariates(self, name: str) -> list[np.ndarray]:
+        """The data that, with the latents, give a site's distribution."""
+        program = self.probe.model.program.select(lambda tables: tables["parameters"][name])
+        found = zip(constants_by_output(program), program.graph.outputs, strict=True)
+        return varied(x for arrays, v in found if v not in program.graph.data for x in arrays)
+
     @cached_property
     def samples(self) -> list[list[str]] | None:
         """The sites that share rows, if the user listed them."""
@@ -92,44 +98,40 @@ class Observed:
         if self._size(name) > 1 or not (site.kind == "factor" or is_count):
             return False
         read = model.dependence.moving(self.probe.slices[name])
-        settled = model.dependence.moving(self.is_data)
-        settled &= ~model.mask_of(k for k in model.latents if model.sites[k].flat)
-        return bool(read.any() and settled[read].all())
+        of_data = read.any() and model.dependence.moving(self.is_data)[read].all()
+        return bool(of_data) and not self._reads_flat(name)
 
     def _size(self, name: str) -> int:
         return int(np.prod(self.probe.model.sites[name].shape))
 
     def _inferred(self) -> list[str]:
-        model = self.probe.model
+        outcomes = self.probe.model.outcomes
         many = [name for name in self.constants if self._size(name) > 1 and self._has_rows(name)]
-        largest = max(
-            many,
-            key=lambda n: (n in model.outcomes and model.outcomes[n].size > 1, self._size(n)),
-            default=None,
-        )
-        data = {name for name in many if largest and not self._is_prior(name, largest, many)}
-        single = [name for name in self.constants if self._size(name) == 1]
-        values = {model.outcomes[name].tobytes() for name in single if name in model.outcomes}
-        factors = [name for name in single if name not in model.outcomes]
-        # Rows written in a Python loop. Beside a site of many rows, one or two are constraints.
-        data |= {
-            name
-            for name in single
-            if name in model.outcomes
-            if not data
-            or len(values) > 2
-            or (model.sites[name].shape and model.outcomes[name].any())
-        }
-        if not many and len(factors) + len(data) >= MIN_CLUSTERS:
-            flat = model.mask_of(k for k in model.latents if model.sites[k].flat)
-            is_loop = len(factors) >= MIN_CLUSTERS
-            data |= {
-                name
-                for name in factors
-                if is_loop
-                and (not data or not model.dependence.moving(self.probe.slices[name])[flat].any())
-            }
+        given = [name for name in many if name in outcomes and outcomes[name].size > 1]
+        largest = max(given or many, key=self._size, default="")
+        data = [name for name in many if not self._is_prior(name, largest, many)]
+        data += self._single_rows(has_others=bool(data))
         return [name for name in self.constants if name in data]
+
+    def _single_rows(self, has_others: bool) -> list[str]:
+        """The sites of one term that are rows, written in a Python loop."""
+        model = self.probe.model
+        single = [name for name in self.constants if self._size(name) == 1]
+        rows = [name for name in single if name in model.outcomes]
+        if has_others:  # beside which one or two numbers are constraints, or outside estimates
+            if len({model.outcomes[name].tobytes() for name in rows}) > 2:
+                return rows
+            return [name for name in rows if model.sites[name].shape and model.outcomes[name].any()]
+        factors = [name for name in single if name not in rows]
+        if len(factors) < MIN_CLUSTERS:
+            return rows
+        # Beside outcomes they are censored rows, unless they are the priors of flat sites.
+        return rows + [name for name in factors if not (rows and self._reads_flat(name))]
+
+    def _reads_flat(self, name: str) -> bool:
+        model = self.probe.model
+        flat = model.mask_of(latent for latent in model.latents if model.sites[latent].flat)
+        return bool(model.dependence.moving(self.probe.slices[name])[flat].any())
 
     def _has_rows(self, name: str) -> bool:
         """A penalty reads no data."""

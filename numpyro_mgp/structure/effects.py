@@ -1,7 +1,7 @@
 """The clusters of terms that share the values of a latent site."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,10 +11,11 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.tracing.dependence import NOBODY, Dependence
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS
-from numpyro_mgp.structure.scales import Prior
+from numpyro_mgp.structure.scales import Prior, site_variables
 
 
 class Effect(NamedTuple):
@@ -73,27 +74,37 @@ class Reach:
             found += [effect] if effect and effect.levels >= MIN_CLUSTERS else []
         return found
 
+    def fixed_effects(self, others: Collection[str]) -> dict[str, np.ndarray]:
+        """The clusters of the sites, ``others`` aside, that have enough levels to be a sample."""
+        model, matrix = self.probe.model, self.dependence.matrix
+        is_dense = np.bincount(matrix.indices, minlength=model.size) >= matrix.shape[0] - 1
+        found = {
+            name: self.clusters([name])
+            for name, at in model.latents.items()
+            if name not in others
+            and len(own := is_dense[at.index]) >= MIN_CLUSTERS
+            and not own.any()
+        }
+        return {name: labels for name, labels in found.items() if labels.max() + 1 >= MIN_CLUSTERS}
+
     def _served(self, names: Iterable[str]) -> sparse.csr_array:
         return self.dependence.matrix[:, np.flatnonzero(self.probe.model.mask_of(names))]
 
     def _effect(self, names: list[str]) -> Effect | None:
         model, pattern, served = self.probe.model, self.dependence.pattern, self._served(names)
         labels = _components(served)
-        if labels.max() + 1 >= MIN_CLUSTERS or (labels.max() > 0 and _is_spanned(served, labels)):
-            is_prior = ~self.is_data
-            priors = model.dependence.take(is_prior).matrix[:, np.flatnonzero(model.mask_of(names))]
+        if _are_clusters(served, labels):
+            # Values that share a term of their prior, as an intercept and a slope may, are one.
+            own = np.flatnonzero(model.mask_of(names))
+            priors = model.dependence.take(~self.is_data).matrix[:, own]
             whole = _components(sparse.vstack([served, priors], format="csr"))[: len(labels)]
-            whole = _renumbered(np.where(labels < 0, NOBODY, whole))
-            return (
-                Effect(names, whole[pattern])
-                if whole.max()
-                else Effect(names, labels[pattern], "linked")
-            )
+            if (whole := _renumbered(np.where(labels < 0, NOBODY, whole))).max():
+                return Effect(names, whole[pattern])
+            return Effect(names, labels[pattern], "linked")
         if _is_paired(served):
-            used = served.indptr[1:] > served.indptr[:-1]
-            labels[used] = served.indices[served.indptr[:-1][used]]
+            labels[labels >= 0] = served.indices[served.indptr[:-1][labels >= 0]]
             return Effect(names, _renumbered(labels)[pattern], "pairs")
-        if len(names) == 1 and served.shape[1] > 1:
+        if len(names) == 1 and served.shape[1] > 1 and served.nnz:
             mixed = self._mixed_levels(names[0], labels[pattern] >= 0)
             if mixed is not None:
                 return Effect(names, mixed, "linked")
@@ -124,37 +135,48 @@ class Reach:
         model, probe = self.probe.model, self.probe
         at, graph = model.latents[name], model.terms.graph
         lengths = {size + extra for size in at.shape if size > 1 for extra in (0, 1)}
-        cut = [op for op in graph.ops if op.inputs == graph.inputs and op.primitive.name == "slice"]
-        own = graph.descendants(
-            op.outputs[0] for op in cut if op.params["start_indices"][0] == at.index.start
-        )
+        own = graph.descendants(v for v, site in site_variables(model).items() if site == name)
         for index, op in enumerate(graph.ops):
-            for v in own.intersection(op.inputs):
-                shape, size = graph.avals[v].shape, graph.avals[v].size
-                if not lengths.intersection(shape) or size >= graph.avals[op.outputs[0]].size:
-                    continue
-                if size > np.prod(np.add(at.shape, 1)) * MIN_CLUSTERS:
-                    continue  # a matrix of covariances, or of rows by coefficients
-                # Follow that one use of the array, as if it were a latent of its own.
-                new = max(graph.avals) + 1
-                changed = op._replace(inputs=tuple(new if x == v else x for x in op.inputs))
-                ops = (*graph.ops[:index], changed, *graph.ops[index + 1 :])
-                avals = {**graph.avals, new: graph.avals[v]}
-                other = replace(graph, ops=ops, inputs=(*graph.inputs, new), avals=avals)
-                found = Dependence.of(replace(model.terms, graph=other), [new])
-                data = found.take(touched)
-                labels = np.full(len(touched), NOBODY)
-                labels[touched] = _components(data.matrix)[data.pattern]
-                if labels.max() + 1 in lengths and labels.max() + 1 >= MIN_CLUSTERS:
-                    return labels
-        for site, terms in probe.slices.items():
+            for variable in own.intersection(op.inputs):
+                array = graph.avals[variable]
+                # A larger one holds covariances, or a row of coefficients for each term.
+                is_small = array.size <= np.prod(np.add(at.shape, 1))
+                is_spread = array.size < graph.avals[op.outputs[0]].size
+                if is_small and is_spread and lengths.intersection(array.shape):
+                    terms = _through(model.terms, index, variable).take(touched)
+                    if (
+                        _are_clusters(terms.matrix, found := _components(terms.matrix))
+                        and found.max() + 1 >= MIN_CLUSTERS
+                    ):
+                        return _placed(found[terms.pattern], touched)
+        for site, at_site in probe.slices.items():
             shape = model.sites[site].shape
-            if touched[terms].any() and shape and (matching := lengths.intersection(shape)):
-                labels, axis = np.full(len(touched), NOBODY), shape.index(max(matching))
-                labels[terms] = np.indices(shape)[axis].ravel()
-                if shape[axis] == max(shape) >= MIN_CLUSTERS:
-                    return np.where(touched, labels, NOBODY)
+            if touched[at_site].any() and max(shape, default=0) in lengths - set(
+                range(MIN_CLUSTERS)
+            ):
+                labels = np.full(len(touched), NOBODY)
+                labels[at_site] = np.indices(shape)[np.argmax(shape)].ravel()
+                return np.where(touched, labels, NOBODY)
         return None
+
+
+def _through(program: Program, index: int, variable: int) -> Dependence:
+    """The dependence on what one operation reads of a variable, as if that were a new input."""
+    graph = program.graph
+    new, op = max(graph.avals) + 1, graph.ops[index]
+    changed = op._replace(inputs=tuple(new if v == variable else v for v in op.inputs))
+    ops, avals = (
+        (*graph.ops[:index], changed, *graph.ops[index + 1 :]),
+        {new: graph.avals[variable]},
+    )
+    graph = replace(graph, ops=ops, inputs=(*graph.inputs, new), avals={**graph.avals, **avals})
+    return Dependence.of(replace(program, graph=graph), [new])
+
+
+def _placed(labels: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    result = np.full(len(mask), NOBODY)
+    result[mask] = labels
+    return result
 
 
 def joined(*labellings: np.ndarray) -> np.ndarray:
@@ -179,12 +201,18 @@ def _components(matrix: sparse.csr_array) -> np.ndarray:
     return _renumbered(np.where(lengths > 0, labels[firsts], NOBODY))
 
 
-def _is_spanned(served: sparse.csr_array, labels: np.ndarray) -> bool:
-    """Whether each cluster has a value that all its terms read, as no piece of a spline has."""
-    widest = np.zeros(labels.max() + 1, int)
-    owners = np.repeat(labels, np.diff(served.indptr))
+def _are_clusters(served: sparse.csr_array, labels: np.ndarray) -> bool:
+    """Whether these components are levels, and not the pieces of a spline or a sparse design.
+
+    Each then has a value that all its terms read. Or they are many, and none is most of the data.
+    """
+    sizes = np.bincount(labels[labels >= 0])
+    if len(sizes) < 2:
+        return False
+    widest, owners = np.zeros(len(sizes), int), np.repeat(labels, np.diff(served.indptr))
     np.maximum.at(widest, owners, np.bincount(served.indices)[served.indices])
-    return np.array_equal(widest, np.bincount(labels[labels >= 0]))
+    is_even = len(sizes) >= MIN_CLUSTERS and 2 * sizes.max() <= sizes.sum()
+    return bool(is_even or np.array_equal(widest, sizes))
 
 
 def _is_paired(served: sparse.csr_array) -> bool:
@@ -209,6 +237,4 @@ def _only(matrix: sparse.csr_array, columns: np.ndarray) -> sparse.csr_array:
 
 
 def _renumbered(labels: np.ndarray) -> np.ndarray:
-    numbers = np.full(len(labels), NOBODY)
-    numbers[labels >= 0] = pd.factorize(labels[labels >= 0])[0]
-    return numbers
+    return _placed(pd.factorize(labels[labels >= 0])[0], labels >= 0)

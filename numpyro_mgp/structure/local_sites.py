@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
+import pandas as pd
 
 from numpyro_mgp.compute.tracing.dependence import NOBODY, SEVERAL
 from numpyro_mgp.errors import ModelError
@@ -20,19 +21,22 @@ def local_values(
     model = reach.probe.model
     local = np.full(model.size, NOBODY)
     sites = {k: at.index for k, at in model.latents.items() if k not in global_sites}
-    ways = [units.of_row] if units.second is None else [units.of_row, units.second]
-    for of_row in ways if units.table is None and units.kind != "members of pairs" else ():
+    if units.table is not None or units.kind == "members of pairs":
+        return local
+    for of_row in (x for x in (units.of_row, units.second) if x is not None):
         owners = reach.dependence.input_owners(spread(of_row, rows.of_term, NOBODY))
         own = {
             k: at
             for k, at in sites.items()
-            if owners[at].min(initial=0) > SEVERAL and owners[at].max(initial=NOBODY) >= 0
+            if SEVERAL not in owners[at] and (owners[at] >= 0).any()
         }
         scalars = [k for k, at in own.items() if at.stop - at.start == 1 and k not in learnt]
         # A lone scalar is the coefficient of a rare level; one for most units is an effect.
-        is_loop = (
-            2 * len(set(owners[model.mask_of(scalars)])) > len(np.unique(of_row[of_row >= 0])) > 2
+        covered, count = (
+            len(set(owners[model.mask_of(scalars)])),
+            len(pd.unique(of_row[of_row >= 0])),
         )
+        is_loop = covered > max(count / 2, 1)
         for name, at in own.items():
             if local[at].max() >= 0:
                 raise ModelError(
@@ -67,28 +71,22 @@ def lone_cluster_error(
     reach: Reach, rows: Rows, units: Units, skipped: Collection[str]
 ) -> ModelError | None:
     """The error for a parameter that one group has and most do not, such as one state's effect."""
-    model = reach.probe.model
-    sizes = np.bincount(units.of_row[units.of_row >= 0])
-    owners = reach.dependence.input_owners(spread(units.of_row, rows.of_term, NOBODY))
-    owners = np.where((owners >= 0) & (sizes[owners] > 1), owners, np.minimum(owners, NOBODY))
-    if units.kind != "groups" or owners.max() < 0:
+    if units.kind != "groups":
         return None
-    by_row = reach.dependence.input_owners(rows.of_term)
-    sites = {
-        k: np.arange(model.size)[at.index] for k, at in model.latents.items() if k not in skipped
-    }
-    scalars = [x for x in sites.values() if len(x) == 1]
-    vectors = [x for x in sites.values() if len(x) > 1]
-    for index in (np.concatenate([np.zeros(0, int), *scalars]), *vectors):
-        own = owners[index]
-        counts = np.bincount(own[own >= 0], minlength=units.count)
-        is_vector = any(index is x for x in vectors)
+    model, sizes = reach.probe.model, np.bincount(units.of_row[units.of_row >= 0])
+    owners = reach.dependence.input_owners(spread(units.of_row, rows.of_term, NOBODY))
+    owners[(owners >= 0) & (sizes[owners.clip(0)] == 1)] = NOBODY
+    is_by_row = reach.dependence.input_owners(rows.of_term) != SEVERAL
+    names = [name for name in model.latents if name not in skipped]
+    scalars = [name for name in names if model.mask_of([name]).sum() == 1]
+    for family in (scalars, *([name] for name in names if name not in scalars)):
+        mask = model.mask_of(family)
+        counts = np.bincount(owners[mask & (owners >= 0)], minlength=units.count)
         usual = np.median(counts[sizes > 1])
-        is_effect = own.min(initial=0) > SEVERAL and (
-            usual > 0 or by_row[index].min(initial=0) > SEVERAL
-        )
-        if counts.max() > usual and not (is_vector and is_effect):
-            name = model.latent_at(int(index[own == counts.argmax()][-1]))
+        # A site of its own for the groups' fixed effects, or for imputed values, is local.
+        is_local = SEVERAL not in owners[mask] and (usual > 0 or is_by_row[mask].all())
+        if counts.max() > usual and (family is scalars or not is_local):
+            name = model.latent_at(int(np.flatnonzero(mask & (owners == counts.argmax()))[-1]))
             return ModelError(
                 f"A value of site '{name}' is informed by one group alone, as the effect on a "
                 "single treated cluster is, and one cluster cannot show its variance. Pool it "
@@ -96,3 +94,12 @@ def lone_cluster_error(
                 f"value that is not protected, pass `global_sites={quoted([name])}`."
             )
     return None
+
+
+def unshared_error(reach: Reach, units: Units, local: np.ndarray) -> ModelError | None:
+    if (local < 0).all() or np.any(reach.dependence.moving(reach.is_data) & (local < 0)):
+        return None
+    return ModelError(
+        f"The {units.kind} share no parameter, so resampling them would leave each posterior "
+        "as it is. Use `Bayes`, or pass finer `groups`."
+    )

@@ -8,9 +8,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from numpyro_mgp.compute.tracing.graph import Graph, Op
 from numpyro_mgp.compute.tracing.movement import MOVES
 from numpyro_mgp.model.traced import TracedModel
+from numpyro_mgp.structure.columns import columns
+from numpyro_mgp.structure.data_sites import Observed
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS
 
 _PICKS = {"gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "select_n"}
@@ -61,6 +65,37 @@ def learnt_priors(model: TracedModel, data_sites: Collection[str]) -> dict[str, 
         if read - {own} or (model.sites[own].in_scan and sizes[own] > 1):
             found[own] = Prior(read - {own})
     return {name: found[name] for name in model.names("latent") if name in found}
+
+
+def priors_in_disguise(observed: Observed, fixed: Mapping[str, np.ndarray]) -> dict[str, Prior]:
+    """The sites with fixed priors that have a covariate which is constant within their levels.
+
+    Only that prior identifies the covariate's coefficient, which is the mean of a random effect
+    with a known scale. ``fixed`` has each site's clusters of terms.
+    """
+    probe, found = observed.probe, {}
+    for site in observed.data_sites if fixed else ():
+        shape, at = probe.model.sites[site].shape, probe.slices[site]
+        arrays = [x for x in observed.covariates(site) if x.dtype.kind == "f" and len(shape) == 1]
+        table = columns(arrays, shape[0]) if arrays else np.zeros((at.stop - at.start, 0))
+        for name, labels in fixed.items():
+            own, values = labels[at][labels[at] >= 0], table[labels[at] >= 0]
+            _, first, level = np.unique(own, return_index=True, return_inverse=True)
+            by_level = values[first][:, (values == values[first][level]).all(0)]
+            # A column that marks one level is that level's own dummy.
+            if (
+                len(first) < len(own)
+                and ((by_level != 0).sum(0) > 1)[np.ptp(by_level, 0) > 0].any()
+            ):
+                found[name] = Prior(frozenset(), tentative=True)
+    return found
+
+
+def site_variables(model: TracedModel) -> dict[int, str]:
+    """The variables of the density's program that are each one site's part of the position."""
+    graph = model.terms.graph
+    cuts = (op for op in graph.ops if op.primitive.name == "slice" and op.inputs == graph.inputs)
+    return {op.outputs[0]: model.latent_at(op.params["start_indices"][0]) for op in cuts}
 
 
 def _non_centred(
@@ -136,20 +171,19 @@ def _sites_without(
 
 
 def _flows(model: TracedModel, graph: Graph) -> dict[int, _Flow]:
-    flows: dict[int, _Flow] = {}
+    flows = {
+        v: _Flow(frozenset([k]), graph.avals[v].size) for v, k in site_variables(model).items()
+    }
     scalars = {v for v in (*graph.literals, *graph.data) if graph.avals[v].size == 1}
     for op in graph.ops:
-        name, size = op.primitive.name, graph.avals[op.outputs[0]].size
+        size = graph.avals[op.outputs[0]].size
         operands = [flows[v] for v in op.inputs if v in flows]
-        if name == "slice" and op.inputs == graph.inputs:
-            flow = _Flow(frozenset([model.latent_at(op.params["start_indices"][0])]), size)
-        elif operands:
+        if operands:
             constants = [v for v in op.inputs if v not in flows]
             flow = _combined(op, operands, size, not scalars.issuperset(constants), flows)
-        else:
-            scalars.update(op.outputs if op.inputs and scalars.issuperset(op.inputs) else ())
-            continue
-        flows.update(dict.fromkeys(op.outputs, flow))
+            flows.update(dict.fromkeys(op.outputs, flow))
+        elif op.inputs and scalars.issuperset(op.inputs):
+            scalars.update(op.outputs)
     return flows
 
 

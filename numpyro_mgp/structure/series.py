@@ -14,7 +14,7 @@ from scipy import special, stats
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.traced import without_nan
-from numpyro_mgp.structure.columns import columns, constants_by_output, spaced, varied
+from numpyro_mgp.structure.columns import columns, spaced
 from numpyro_mgp.structure.data_sites import Observed
 
 if TYPE_CHECKING:
@@ -68,9 +68,7 @@ def find_feedback(observed: Observed, rows: "Rows") -> tuple[str | None, str | N
     ]
     for name in names:
         offset, length = rows.sites[name][1:]
-        program = model.program.select(lambda tables: tables["parameters"][name])  # noqa: B023
-        arrays = varied(x for found in constants_by_output(program) for x in found)
-        inputs = _standardised(columns(arrays, length, spaced(length)))
+        inputs = _standardised(columns(observed.covariates(name), length, spaced(length)))
         for other in (other for other in names if rows.sites[other].offset == offset):
             outcomes = _standardised(columns([model.outcomes[other]], length, spaced(length)))
             # A copy in other units is a copy too, to within the rounding of float32.

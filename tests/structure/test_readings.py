@@ -144,6 +144,8 @@ ONE_READING = {
     "scaled design": (lambda: observe((np.eye(G)[GROUP] * positive("tau")) @ real("z", G)), G),
     "scale by covariate": (lambda: observe((real("z", G) * jnp.exp(real("g") * X[:G]))[GROUP]), G),
     "the same by row": (lambda: observe(real("z", G)[GROUP] * jnp.exp(real("g") * X[GROUP])), G),
+    "known scale": (lambda: observe(real("b") * X[GROUP] + 0.5 * real("z", G)[GROUP]), G),
+    "fixed dummies": (lambda: observe(real("b") * X + np.eye(G)[GROUP] @ real("a", G)), N),
     "nested": (lambda: observe(pooled("a", 10)[GROUP // 2] + pooled("b", G)[GROUP]), 10),
     "fixed times": (lambda: observe(pooled("u", G)[GROUP] + real("t", M)[TIME]), G),
     "item response": (
@@ -221,6 +223,7 @@ NO_SCHEME = {
     "sum to zero": (centred_at_zero, "'u' links"),
     "mean of the rows": (lambda: observe((u := pooled("u", G))[GROUP] - u.mean()), "'u' links"),
     "walk over groups": (lambda: observe(jnp.cumsum(pooled("u", G))[GROUP]), "'u' links"),
+    "unseen steps": (lambda: observe(jnp.cumsum(pooled("u", 2 * G))[2 * GROUP]), "'u' links"),
     "zero-sum prior": (
         lambda: observe(sample("u", dist.ZeroSumNormal(positive("tau"), (G,)))[GROUP]),
         "'u' links",
