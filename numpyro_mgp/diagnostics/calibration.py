@@ -46,7 +46,8 @@ def calibration(
         - "check the unit": the sampling SD is under half of what the model implies, and neither
           the prior nor strata explain that. Either the wrong thing was resampled, and no interval
           here can be trusted, or the model overstates the noise, and its interval is too wide.
-        - "unclear": it takes more bags to say.
+        - "unclear": it takes more bags to say; or the units are two-way clusters or pairs, for
+          which Σ₀ can be up to three times too large.
         - "constant": the variable never varies.
 
     Example:
@@ -63,6 +64,8 @@ def calibration(
     bags, names = bagging_of(posterior), chosen_names(posterior, var_names)
     sources = {"fit": posterior, "expected": _expected_ratios(posterior)}
     found, expected = scalar_entries(sources, names, coords).values()
+    resampled = Attributes.of(posterior).resampled
+    overcount = resampled.overcount if resampled else 1
     weights = np.random.default_rng(0).dirichlet(np.ones(bags.num_bags), _RESAMPLES)
 
     def covered(ratio: np.ndarray) -> np.ndarray:
@@ -80,7 +83,7 @@ def calibration(
             "constant": ~(extent > 0),
             "check the unit": most < floor,
             "safe": (1 - low <= _TOLERATED * (1 - prob)) & (ratio >= floor),
-            "too narrow": high < prob,
+            "too narrow": covered(least / overcount) < prob,
         }
         columns = {
             "model_sd": np.sqrt(model),

@@ -34,6 +34,11 @@ class Resampled:
     weights_reason: str = ""
     unit_note: str = ""  # how the units were found
 
+    @property
+    def overcount(self) -> int:
+        """The most times that bags count a row's own noise: by each of its units, and by both."""
+        return 3 if self.unit in ("two-way clusters", "members of pairs") else 1
+
 
 @dataclass(frozen=True)
 class Bagging:

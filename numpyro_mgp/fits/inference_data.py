@@ -95,10 +95,10 @@ def is_fit(value: object) -> bool:
 
 def check_labels(sampler: Sampler, coords: Coords | None, dims: Dims | None) -> None:
     """Refuse, before any sampling, names and labels that its draws could not be given."""
-    if outline := getattr(sampler, "outline", None):
-        labeller = Labeller.create(outline, coords, dims)
-        for group in _GROUPS:
-            _dataset(outline, group, labeller, 1)
+    outline = sampler.outline
+    labeller = Labeller.create(outline, coords, dims)
+    for group in _GROUPS:
+        _dataset(outline, group, labeller, 1)
 
 
 def group_of(fit: Fit, name: str = "posterior") -> xr.Dataset:

@@ -158,8 +158,8 @@ def chosen_names(posterior: xr.Dataset, var_names: VarNames, skipped: str = "") 
     names = listed(var_names)
     if local := [name for name in names if role_of.get(name.partition("[")[0]) == "local"]:
         raise DataError(
-            f"{local} belong to single groups or rows, which resampling never varies, so they "
-            "have no sampling variance. Choose global parameters."
+            f"{local} belong to single groups or rows, whose few values cannot show a sampling "
+            "variance. Choose global parameters."
         )
     return names
 

@@ -28,7 +28,8 @@ def held_fixed(
 
     # A bound, as zero is for a scale, holds a parameter by the prior's slope and not its curvature.
     slopes, count = [slope(owners < 0)], len(units.stratum_sizes)
-    if count > 1:  # each adds the square of its mean score, once for every unit that it gives
+    # Each stratum adds the square of its mean score, once for every unit that it gives.
+    if count > 1 and units.second is None:  # two ways are drawn apart, but are no strata
         scales, rng = np.sqrt(bags.quotas) / units.stratum_sizes, np.random.default_rng(0)
         for index in range(min(count, _MAX_GRADIENTS)):
             if count <= _MAX_GRADIENTS:

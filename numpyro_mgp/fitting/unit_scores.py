@@ -27,6 +27,13 @@ def why_no_score(structure: Structure, bags: Bags) -> str | None:
         return 'Dirichlet weights leave no unit out. Pass `weights="multinomial"`.'
     if (structure.units.block_size or 1) > 1:
         return "A series' left-out rows depend on their neighbours in the bag. Forecast instead."
+    if structure.units.table is not None:
+        return "A table's left-out units have twins in every bag. Write one row for each unit."
+    if structure.units.second is not None:
+        return (
+            "A left-out cluster's rows share their other cluster with the bag. To score new "
+            "clusters of one kind, pass those alone as `groups`."
+        )
     for name in structure.local_sites:
         if model.sites[name].flat or not model.mask(name).all():
             return f"A new unit needs its own '{name}'. Give that site a proper, unmasked prior."

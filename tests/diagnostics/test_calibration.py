@@ -128,6 +128,21 @@ def test_the_months_of_a_panel_are_not_a_safe_unit():
     assert mgp.calibration(fit)["verdict"]["beta[0]"] == "check the unit"
 
 
+def test_two_way_clusters_do_not_condemn_a_right_model():
+    y, (a, b) = np.random.default_rng(0).normal(size=(2, 900, 1)), np.indices((30, 30))
+    method = mgp.bag(NUTS(known_noise), groups=[a.ravel(), 30 + b.ravel()], log_likelihood=True)
+    shared, cells = 3 * y[1, a.ravel()], y[0].reshape(30, 30)
+    # Each way's means vary by exactly what the rows' noise gives them, so Σ₀ is thrice the truth.
+    for axis in 0, 1:
+        means = cells.mean(axis, keepdims=True) - cells.mean()
+        cells += means * (30**-0.5 / means.std(ddof=1) - 1)
+    fits = [method.run(KEY, y[0] + extra, np.full(1, 10.0), 1.0) for extra in (0, shared)]
+    verdicts = [mgp.calibration(fit)["verdict"]["mu[0]"] for fit in fits]
+    assert verdicts == ["unclear", "too narrow"]
+    with pytest.raises(mgp.DataError, match="other cluster"):
+        mgp.oob_score(fits[0])
+
+
 def test_a_fit_that_records_no_more_is_judged_as_a_whole():
     fit = bagged_fit(np.eye(2), np.diag([0.02, 0.5]), 2000, 5)
     assert list(mgp.calibration(fit)["verdict"]) == ["check the unit", "safe"]

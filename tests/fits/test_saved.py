@@ -53,7 +53,7 @@ def test_a_fit_from_0_2_0_is_extended_or_refused_by_name(name):
     try:
         longer = method(name, 44).extend(fit, *CASES[name][1], y=Y)
     except mgp.DataError as error:
-        assert "differs from this run in its model" in str(error)
+        assert "numpyro_mgp 0.2.0, which made it" in str(error)
     else:
         np.testing.assert_array_equal(draws(longer, "beta")[:160], draws(fit, "beta"))
         assert mgp.calibration(longer).index.equals(mgp.calibration(fit).index)
