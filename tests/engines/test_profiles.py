@@ -211,13 +211,30 @@ def test_a_scale_that_many_coefficients_share_is_not_shrunk():
     assert_moments(np.log(batches(fit, "sigma")), mean, variance, slack=p / n)
 
 
-@given(st.floats(0.5, 100), st.floats(0.3, 3))
+@slow
+def test_each_bag_of_a_crowded_model_is_centred_as_its_posterior_is():
+    def model(X, y):
+        beta = sample("beta", dist.Normal(0, 5).expand([X.shape[1]]))
+        sample("y", dist.Bernoulli(logits=X @ beta), obs=y)
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 40))
+    y = (rng.logistic(size=400) < 2 * X[:, 0]).astype(int)
+    fits = mgp.compare(model).run(KEY, X, y)
+    for ours, reference in (("MGP", "Bayes"), ("bMGP", "BayesBag")):
+        assert fits[ours].posterior.attrs["engine"] == "Parametric"
+        a, b = (batches(fits[name], "beta")[..., :1] for name in (ours, reference))
+        # The joint mode is over an SD away, and the correction is of first order in p / n.
+        assert_moments((a - b) / 2**0.5, 0, slack=40 / 400)
+
+
+@given(st.floats(-0.3, 2).map(lambda x: 10**x), st.floats(0.3, 3))
 def test_a_line_gives_the_quantiles_of_a_log_gamma_law(shape, width):
     u = np.multiply.outer([-1, 1], profiles._RADII) / (width * shape**0.5)
     roots = np.sqrt(2 * shape * (np.expm1(u) - u)).clip(0, 1e3)
     exact = np.log(stats.gamma.ppf(profiles.LEVELS, shape) / shape) * shape**0.5
     # Interpolating between the radii is good to a tenth of the tolerance.
     np.testing.assert_allclose(profiles._quantiles(roots, False) / width, exact, atol=0.075)
-    if shape < 2 or shape > 5:  # whatever the width, the shape alone decides
+    if shape < 1.5 or shape > 4:  # whatever the width, the shape alone decides
         is_refused = profiles.errors(profiles._quantiles(roots, True)) > profiles.TOLERANCE
-        assert is_refused == (shape < 2) or (shape < 2 and width < 1)
+        assert is_refused == (shape < 1.5)

@@ -24,6 +24,7 @@ from numpyro_mgp.structure.density import Densities, Density
 
 _MAX_ROUNDS = 30
 _TOLERANCE = 0.002  # a squared distance from the mode, in posterior SDs
+_KINK = 4  # the same for each parameter at a kink, where a bag may hold a row several times
 _FAR = 1e6  # such a distance, for a point that is known to be no mode
 _LEAST_RISE = 0.01  # of the loss, two SDs from a peak, where a Gaussian's is 2
 
@@ -106,7 +107,7 @@ class ModeFinder:
             finite = np.isfinite(modes.state.root).all((1, 2)) & np.isfinite(modes.decrement)
             # At a kink, as in a Laplace likelihood, the gradient never vanishes.
             stalled, before = modes.log_density <= before + _TOLERANCE, modes.log_density
-            limit = np.where(stalled, states.position.shape[1], _TOLERANCE)
+            limit = np.where(stalled, _KINK * states.position.shape[1], _TOLERANCE)
             settled = modes.decrement < limit + self.is_rough * 2 * rounding(modes.log_density)
             settled &= finite & (modes.least_eigenvalue > 0.01)
             for i in np.flatnonzero(active).tolist():
@@ -166,13 +167,13 @@ def _improve(
     turn = scale[:, None] * vectors * lax.rsqrt(jnp.maximum(jnp.abs(values), 1e-5)) @ vectors.T
     newton = -gradient @ turn + 1e-12
     decrement = jnp.sum(newton**2)
-    beyond = z + 2 * turn @ newton / jnp.sqrt(decrement)
-    rise = jnp.nan_to_num(loss(beyond) - after, nan=jnp.inf)
-    # BFGS can stall at a kink or on a shoulder. The next round then starts from the better point.
-    is_stuck = rise < -_LEAST_RISE
-    position = jnp.where(is_stuck, state.position + state.root @ beyond, position)
+    # BFGS can stall at a kink or on a shoulder. The next round then starts from a better point.
+    beyond = z + jnp.outer(jnp.array([1, 2]), turn @ newton) / jnp.sqrt(decrement)
+    rises = jnp.nan_to_num(lax.map(loss, beyond) - after, nan=jnp.inf)
+    is_stuck = rises.min() < -_LEAST_RISE
+    position = jnp.where(is_stuck, state.position + state.root @ beyond[rises.argmin()], position)
     whitened, decrement = ScoreState(position, state.root @ turn), decrement + is_stuck * _FAR
-    return Mode(whitened, -after, decrement, values[0], rise > _LEAST_RISE)
+    return Mode(whitened, -after, decrement, values[0], rises[-1] > _LEAST_RISE)
 
 
 def _information(

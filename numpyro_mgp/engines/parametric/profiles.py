@@ -34,7 +34,8 @@ _RADII = np.array([1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 3
 # excuses a line's width only if the data set it: over one SD the log prior must change by
 # under half of the 0.5 that the posterior does. Nor is a ratio beyond the radii's reach.
 _WEAK_PRIOR, _LEAST_WIDTH = 0.25, 1 / 8
-_FEW_PAIRS, _MANY_PAIRS = 2, 32
+# Pairs of gradients: to see that no tilt is needed, for a bag, and for the data's own tilt.
+_FEW_PAIRS, _BAG_PAIRS, _MANY_PAIRS = 2, 16, 32
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,22 @@ class Profiles:
         """
         root, rng = self.state.root.astype(float), np.random.default_rng(0)
         for count, limit in ((_FEW_PAIRS, TOLERANCE / 3), (_MANY_PAIRS, TOLERANCE)):
-            steps = rng.choice([-1.0, 1.0], (count, len(root))) @ root.T
-            slope = self._evaluate(np.concatenate([steps, -steps]))[2].mean(0, float)
+            slope = self._mean_gradient(rng, count)
             shifts = np.abs(root @ (slope @ root)) / standard_deviations(self.state)
             if not shifts.max() > limit or not np.isfinite(slope).all():
                 return np.zeros(len(root))
         return slope
+
+    def mean(self, rng: np.random.Generator) -> np.ndarray:
+        """From the mode of a tilted bag, a Newton step for the slope that it needs itself."""
+        slope = self._mean_gradient(rng, _BAG_PAIRS) - self.density.tilt
+        position, root = self.state
+        return position + (root @ (slope @ root)).astype(position.dtype)
+
+    def _mean_gradient(self, rng: np.random.Generator, num_pairs: int) -> np.ndarray:
+        """Opposite pairs cancel its linear part, and signs make its squares exact."""
+        steps = rng.choice([-1.0, 1.0], (num_pairs, len(self.state.root))) @ self.state.root.T
+        return self._evaluate(np.concatenate([steps, -steps]))[2].mean(0, float)
 
     def _evaluate(self, steps: np.ndarray) -> Tree:
         """The log density, the log prior and the gradient, at these steps from the mode."""
@@ -123,7 +134,7 @@ def _quantiles(roots: np.ndarray, is_excused: bool) -> np.ndarray:
         return quantiles
     # The widest reading of the observed SD, since a kink narrows the peak, and a curved
     # ridge, which must not be excused, narrows the tails.
-    falls = np.array([0.5, 1, 1.5])
+    falls = np.array([0.5, 1, 1.5, 2])
     width = np.max(np.mean([np.interp(falls, side, radii) for side in roots], 0) / falls)
     return min(quantiles, quantiles / max(width, _LEAST_WIDTH), key=errors)
 

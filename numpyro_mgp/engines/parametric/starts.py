@@ -53,7 +53,8 @@ class Starts:
         profiles = self._profiles(finder, ones, mode.state)
         quantiles = profiles.quantiles(np.arange(self.model.size))
         self._check_shape(errors(quantiles), "", "")
-        if (tilt := profiles.tilt()).any():
+        is_regular = errors(quantiles).max() <= TOLERANCE
+        if (tilt := profiles.tilt() if is_regular else finder.tilt).any():
             mode = self._refined(finder.centred_at(mode.state.position, tilt), seed, ones, mode)
         position, root = mode.state
         found = {"position": position, "root": root, "decrement": float(mode.decrement)}
@@ -101,12 +102,16 @@ class Starts:
         finder = self.finder.centred_at(first.position, centre["tilt"])
         limits = _GROWTH * standard_deviations(first)
 
-        def describe(mode: Mode, counts: np.ndarray) -> dict[str, Tree]:
-            sds, quantiles = standard_deviations(mode.state), centre["quantiles"].copy()
+        def finish(mode: Mode, counts: np.ndarray, seed: Seed) -> tuple[ScoreState, Tree]:
+            state, quantiles = mode.state, centre["quantiles"].copy()
+            sds = standard_deviations(state)
             if len(grown := np.flatnonzero(sds > limits)):
-                quantiles[grown] = self._profiles(finder, counts, mode.state).quantiles(grown)
-            shape = {"modes": mode.state.position, "sds": sds, "quantiles": quantiles}
-            return {"decrement": mode.decrement, "shape": shape}
+                quantiles[grown] = self._profiles(finder, counts, state).quantiles(grown)
+            if finder.tilt.any():
+                mean = self._profiles(finder, counts, state).mean(seed["mean"].generator())
+                state = state._replace(position=mean)
+            shape = {"modes": state.position, "sds": sds, "quantiles": quantiles}
+            return state, {"decrement": mode.decrement, "shape": shape}
 
         def start(counts: Mapping[int, np.ndarray]) -> tuple[list[ScoreState], Tree]:
             seeds, tables = [job.seed["modes", bag] for bag in counts], list(counts.values())
@@ -114,8 +119,8 @@ class Starts:
             for bag, (mode, found) in zip(counts, results, strict=True):
                 if not found:
                     raise self._no_mode(mode, f" in bag {bag}", ' Or try `weights="dirichlet"`.')
-            modes = [mode for mode, _ in results]
-            return [mode.state for mode in modes], stack(list(map(describe, modes, tables)))
+            finished = list(map(finish, (mode for mode, _ in results), tables, seeds))
+            return [state for state, _ in finished], stack([report for _, report in finished])
 
         return start
 
