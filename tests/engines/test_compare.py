@@ -52,3 +52,21 @@ def test_a_family_that_cannot_be_simulated_here_falls_back():
 
     fits = mgp.compare(truncated, num_bags=8).run(KEY, Y)
     assert "cannot be simulated" in fits["MGP"].posterior.attrs["engine_reason"]
+
+
+@pytest.mark.slow
+def test_an_outcome_that_is_also_a_regressor_falls_back():
+    def instrumental(z, outcomes):
+        first, effect = sample("first", dist.Normal(0, 10)), sample("effect", dist.Normal(0, 10))
+        means = first * z[:, None] * np.array([1, 0]) + effect * outcomes[:, :1] * np.array([0, 1])
+        root = sample("root", dist.LKJCholesky(2))
+        sample("y", dist.MultivariateNormal(means, scale_tril=root), obs=outcomes)
+
+    rng = np.random.default_rng(0)
+    z, noise = rng.normal(size=1000), rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], 1000)
+    x = 0.5 * z + noise[:, 0]
+    outcomes = np.column_stack([x, x + noise[:, 1]])
+    with pytest.raises(mgp.ModelError, match=r"(?i)site .y."):
+        mgp.MGP(Parametric(instrumental)).run(KEY, z, outcomes)
+    fits = mgp.compare(instrumental, num_bags=20).run(KEY, z, outcomes)
+    np.testing.assert_array_equal(draws(fits["MGP"], "effect"), draws(fits["Bayes"], "effect"))

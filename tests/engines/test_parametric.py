@@ -3,7 +3,17 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, assert_moments, assert_same_law, batches, draws, regression
+from helpers import (
+    KEY,
+    assert_moments,
+    assert_same_fit,
+    assert_same_law,
+    batches,
+    draws,
+    regression,
+    regression_data,
+)
+from numpyro.infer import NUTS
 from scipy import optimize, special, stats
 
 import numpyro_mgp as mgp
@@ -194,3 +204,9 @@ def test_a_joint_mode_that_misleads_is_not_a_default():
         mgp.MGP(Parametric(regression)).run(KEY, X, y)
     attrs = mgp.compare(regression, num_bags=8).run(KEY, X, y)["bMGP"].posterior.attrs
     assert (attrs["engine"], attrs["weights"]) == ("PosteriorPredictive", "dirichlet")
+
+
+def test_a_kernel_stands_for_its_model_and_an_engine_for_its_method():
+    data = regression_data(50)
+    expected = mgp.bag(mgp.MGP(Parametric(regression)), 8).run(KEY, *data)
+    assert_same_fit(mgp.bag(Parametric(NUTS(regression)), 8).run(KEY, *data), expected)

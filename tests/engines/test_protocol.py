@@ -8,7 +8,7 @@ from jax.scipy.special import polygamma
 from scipy import special
 
 import numpyro_mgp as mgp
-from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
+from numpyro_mgp.engines import Engine, GaussianMean, Parametric, PosteriorPredictive
 
 Y = np.random.default_rng(0).gamma(2, 0.5, 30)
 TRIGAMMA = special.polygamma(1, 31)
@@ -107,3 +107,17 @@ def test_named_arguments_are_never_swapped():
         np.testing.assert_allclose(method.run(KEY, *args, **kwargs).posterior["mean"], 3, 1e-5)
     with pytest.raises(mgp.DataError, match="in which order"):
         method.run(KEY, response=3 * Y, dose=Y)
+
+
+def test_each_bag_is_started_once():
+    seen = []
+
+    class Counted(GaussianMean):
+        def init(self, rng_key, data, weights):
+            seen.append(weights)
+            return super().init(rng_key, data, weights)
+
+    mgp.MGP(Counted()).run(KEY, Y)
+    assert len(seen) == 1
+    mgp.bag(mgp.MGP(Counted()), 8).run(KEY, Y)
+    assert len(seen) == 1 + 8
