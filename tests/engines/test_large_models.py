@@ -17,7 +17,8 @@ from numpyro_mgp.engines.paths import path
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.resampling import starvation
 from numpyro_mgp.resampling.bags import Bags
-from numpyro_mgp.resampling.units import Design, make_units
+from numpyro_mgp.resampling.design import Codes
+from numpyro_mgp.resampling.units import make_units
 from numpyro_mgp.resampling.weights import Multinomial
 
 
@@ -76,5 +77,5 @@ def test_a_rare_direction_is_never_taken_for_a_spread_one(seed, rare, size):
     X = rng.normal(size=(300, size))
     X[rare:, 0] = 0
     X = X @ rng.normal(size=(size, size))
-    bags = Bags(make_units(Design(), np.ones(300, bool)), Seed((0,)), weighting=Multinomial())
+    bags = Bags(make_units(Codes(), np.ones(300, bool)), Seed((0,)), weighting=Multinomial())
     assert not starvation._is_spread_out(np.linalg.qr(X)[0], np.arange(300), bags)

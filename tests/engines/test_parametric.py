@@ -194,7 +194,7 @@ def collapsing(y):
 )
 def test_irregular_models_are_refused(model, cause):
     with pytest.raises(mgp.ModelError, match=cause):
-        run(model, np.linspace(0.1, 1, 25))
+        run(model, np.random.default_rng(0).uniform(0.1, 1, 25))
 
 
 def test_a_joint_mode_that_misleads_is_not_a_default():

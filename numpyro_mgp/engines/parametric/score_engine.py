@@ -95,10 +95,10 @@ class ParametricSampler(BoundModel):
                 f"function, an ODE solver or a `while_loop` has only one. {REMEDY}"
             )
         outcomes = read_outcomes(structure, REMEDY)
-        idle = ~self.probe.moving(structure.rows.of_term >= 0)
+        idle = ~model.dependence.moving(structure.rows.of_term >= 0)
         for name in model.names("latent"):
             own = model.mask_of([name])
-            if idle[own].all() and self.probe.moved_by(~own)[self.probe.slices[name]].any():
+            if idle[own].all() and model.dependence.moved_by(~own)[self.probe.slices[name]].any():
                 raise ModelError(
                     f"Site '{name}' is a prediction, not a parameter of the data, and would "
                     f"distort the mode. Remove it, or mask missing outcomes. {REMEDY}"
