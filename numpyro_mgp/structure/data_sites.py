@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.resampling.design import DataSites
-from numpyro_mgp.structure.columns import constants_by_output, varied
+from numpyro_mgp.structure.constants import constants_by_output, varied
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS, quoted
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from numpyro_mgp.compute.tracing.dependence import NOBODY, SEVERAL
 from numpyro_mgp.data.call import as_arrays
 from numpyro_mgp.errors import DataError, ModelError
-from numpyro_mgp.structure.columns import columns, spaced
+from numpyro_mgp.structure.constants import columns, spaced
 from numpyro_mgp.structure.data_sites import Observed
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS, listed, quoted, readings
 from numpyro_mgp.structure.effects import joined

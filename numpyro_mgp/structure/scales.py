@@ -13,7 +13,7 @@ import numpy as np
 from numpyro_mgp.compute.tracing.graph import Graph, Op
 from numpyro_mgp.compute.tracing.movement import MOVES
 from numpyro_mgp.model.traced import TracedModel
-from numpyro_mgp.structure.columns import columns
+from numpyro_mgp.structure.constants import columns
 from numpyro_mgp.structure.data_sites import Observed
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS
 

@@ -14,7 +14,7 @@ from scipy import special, stats
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.traced import without_nan
-from numpyro_mgp.structure.columns import columns, spaced
+from numpyro_mgp.structure.constants import columns, spaced
 from numpyro_mgp.structure.data_sites import Observed
 
 if TYPE_CHECKING:
