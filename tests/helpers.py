@@ -9,7 +9,7 @@ from numpyro.infer import MCMC, NUTS
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.model.start import read_model
 from numpyro_mgp.resampling.design import Design
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.owners import find_structure
 
 KEY = jax.random.key(0)
@@ -115,7 +115,7 @@ def assert_same_fit(a, b):
 
 
 def structure_of(model, *args, **options):
-    observed = Observed(read_model(Call(model, args, {})))
+    observed = ObservedSites(read_model(Call(model, args, {})))
     return find_structure(observed, Design(**options), ())
 
 

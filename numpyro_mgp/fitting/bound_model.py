@@ -22,7 +22,7 @@ from numpyro_mgp.model.traced import without_nan
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.starvation import is_crowded, starved_column
 from numpyro_mgp.resampling.units import Units
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.owners import Structure, find_structure
 
 
@@ -32,8 +32,8 @@ class BoundModel:
     request: Request
 
     @cached_property
-    def observed(self) -> Observed:
-        return Observed(self.probe, self.request.data_sites)
+    def observed(self) -> ObservedSites:
+        return ObservedSites(self.probe, self.request.data_sites)
 
     @cached_property
     def structure(self) -> Structure:

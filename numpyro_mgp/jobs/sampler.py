@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.job import Job
 from numpyro_mgp.resampling.bags import Bags
-from numpyro_mgp.resampling.units import DataSites, Design, Units
+from numpyro_mgp.resampling.design import DataSites, Design
+from numpyro_mgp.resampling.units import Units
 
 
 @dataclass(frozen=True, eq=False)

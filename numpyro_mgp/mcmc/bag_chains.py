@@ -31,7 +31,7 @@ class DensitySource(Protocol):
     def densities(self, decentred: bool, bagged: bool) -> Densities: ...
 
 
-class Schedule(NamedTuple):
+class BagSchedule(NamedTuple):
     burn_in: int
     thinning: int
     shared: bool = True  # whether bags may keep the pilot's metric
@@ -71,14 +71,14 @@ class BagChains:
     starts: np.ndarray
     conditional_scale: np.ndarray
     num_draws: int
-    schedule: Schedule
+    schedule: BagSchedule
     seed: Seed
     width: int  # the bags that advance in one compiled call
 
     @classmethod
     def create(cls, sampler: DensitySource, job: Job, context: Any) -> "BagChains":
         assert job.bags is not None
-        tuning, schedule = context["tuning"], Schedule(**context["schedule"])
+        tuning, schedule = context["tuning"], BagSchedule(**context["schedule"])
         metric = Metric(**tuning["metric"])
         densities = sampler.densities(tuning["decentred"], True).centred_at(tuning["reference"])
         step = tuning["step_size"], tuning["target_accept_prob"]

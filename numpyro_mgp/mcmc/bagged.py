@@ -10,7 +10,7 @@ from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.jobs import Job, by_draw
 from numpyro_mgp.jobs.tasks import Batch
-from numpyro_mgp.mcmc.bag_chains import MIN_BURN_IN, BagChains, DensitySource, Schedule
+from numpyro_mgp.mcmc.bag_chains import MIN_BURN_IN, BagChains, BagSchedule, DensitySource
 from numpyro_mgp.mcmc.convergence import drift
 
 _MAX_BURN_IN = 400
@@ -80,12 +80,12 @@ def _audits(sampler: DensitySource, job: Job, context: Tree) -> Batch:
     return lambda members: stack(list(map(chains.audit, members)))
 
 
-def _schedule(tuning: dict[str, Any], time: float) -> Schedule:
+def _schedule(tuning: dict[str, Any], time: float) -> BagSchedule:
     """``time`` is an autocorrelation time. The log density's is often the longest."""
     burn_in = np.clip(round(5 * time), MIN_BURN_IN, _MAX_BURN_IN)
     # A bag's few draws show its variance only if its parameters barely remember the last.
     thinning = max(time // 2, round(tuning["parameter_time"]))
-    return Schedule(int(burn_in), int(np.clip(thinning, 1, _MAX_THINNING)))
+    return BagSchedule(int(burn_in), int(np.clip(thinning, 1, _MAX_THINNING)))
 
 
 def _with_distance(tuning: dict[str, Any], draws: np.ndarray) -> np.ndarray:

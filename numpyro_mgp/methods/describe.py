@@ -13,8 +13,8 @@ from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.compare import Comparison
 from numpyro_mgp.model.kernels import ModelOrKernel, model_of
 from numpyro_mgp.model.start import read_model
-from numpyro_mgp.resampling.units import Design
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.resampling.design import Design
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.description import Description
 from numpyro_mgp.structure.owners import find_structure
 
@@ -61,7 +61,7 @@ def describe(
     if isinstance(owner, Engine):
         raise ModelError(f"{type(owner).__name__} has no sites. Pass a NumPyro model.")
     probe = read_model(Call(model_of(owner.model), args, kwargs))
-    structure = find_structure(Observed(probe, method.data_sites), design, method.global_sites)
+    structure = find_structure(ObservedSites(probe, method.data_sites), design, method.global_sites)
     if structure.doubt:
         raise structure.doubt
     return Description.of(structure)

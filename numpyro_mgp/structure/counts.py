@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_mgp.errors import DataError, ModelError
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS, listed, readings
 from numpyro_mgp.structure.rows import Rows
 
@@ -15,7 +15,7 @@ class Table(NamedTuple):
     trial_sites: tuple[str, ...]  # whose terms are split by class
 
 
-def trial_counts(observed: Observed, name: str) -> np.ndarray | None:
+def trial_counts(observed: ObservedSites, name: str) -> np.ndarray | None:
     """By (term, class), if the site counts the outcomes of more than one trial."""
     counts = observed.probe.model.known["trials"].get(name, [None])[0]
     if counts is None or not _is_whole(counts.sum(-1)) or (counts % 1).any():
@@ -23,7 +23,7 @@ def trial_counts(observed: Observed, name: str) -> np.ndarray | None:
     return counts.reshape(-1, counts.shape[-1])
 
 
-def count_doubt(observed: Observed, rows: Rows) -> ModelError | None:
+def count_doubt(observed: ObservedSites, rows: Rows) -> ModelError | None:
     """Whole-number weights may be counts of rows or survey weights, which differ in variance."""
     for name in rows.sites:
         if (weights := _weights(observed, name)) is not None and _is_whole(weights):
@@ -35,7 +35,7 @@ def count_doubt(observed: Observed, rows: Rows) -> ModelError | None:
     return None
 
 
-def too_few_rows(observed: Observed, rows: Rows) -> bool | ModelError:
+def too_few_rows(observed: ObservedSites, rows: Rows) -> bool | ModelError:
     """True if only the trials can vary, and the error if the rows barely can.
 
     Resampling rows is otherwise right whether or not their trials are independent.
@@ -54,7 +54,7 @@ def too_few_rows(observed: Observed, rows: Rows) -> bool | ModelError:
     return readings(cause, {"frequencies=True": "the trials are independent, and are resampled"})
 
 
-def find_table(observed: Observed, rows: Rows, given: np.ndarray | None) -> Table:
+def find_table(observed: ObservedSites, rows: Rows, given: np.ndarray | None) -> Table:
     """Check the ``given`` frequencies against the model's own, or else take the model's."""
     parts: dict[int, np.ndarray] = {}
     trial_sites = []
@@ -80,7 +80,7 @@ def find_table(observed: Observed, rows: Rows, given: np.ndarray | None) -> Tabl
 
 
 def _site_counts(
-    observed: Observed, rows: Rows, name: str, given: np.ndarray | None
+    observed: ObservedSites, rows: Rows, name: str, given: np.ndarray | None
 ) -> tuple[np.ndarray, bool]:
     """By (row, class), and whether the site's terms must be split by class."""
     probe, (_, offset, length) = observed.probe, rows.sites[name]
@@ -109,7 +109,7 @@ def _site_counts(
     return given[:, None], False
 
 
-def _weights(observed: Observed, name: str) -> np.ndarray | None:
+def _weights(observed: ObservedSites, name: str) -> np.ndarray | None:
     """By term: a site's ``scale``, or what multiplies a model's only factor, if it varies."""
     model = observed.probe.model
     weights = model.known["scales"].get(name)

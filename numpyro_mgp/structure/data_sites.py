@@ -14,7 +14,7 @@ from numpyro_mgp.structure.doubts import MIN_CLUSTERS, quoted
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedSites:
     """A model's observed sites and factors. ``given`` is the user's ``data_sites``."""
 
     probe: Probe

@@ -11,7 +11,7 @@ from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.resampling.design import Design
 from numpyro_mgp.resampling.units import Units, spread
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.effects import Reach
 from numpyro_mgp.structure.local_sites import (
     local_values,
@@ -29,7 +29,7 @@ from numpyro_mgp.structure.unit_finder import UnitFinder
 class Structure:
     """All that resampling needs to know about a model and its data."""
 
-    observed: Observed
+    observed: ObservedSites
     rows: Rows
     units: Units
     priors: Mapping[str, Prior]  # the learnt ones, of vectors and of effects in a loop
@@ -74,7 +74,7 @@ class Structure:
 
 
 def find_structure(
-    observed: Observed, design: Design | None, global_sites: Sequence[str]
+    observed: ObservedSites, design: Design | None, global_sites: Sequence[str]
 ) -> Structure:
     """``design`` is None if the data will not be resampled."""
     probe, model = observed.probe, observed.probe.model

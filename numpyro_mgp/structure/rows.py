@@ -12,7 +12,7 @@ from numpyro_mgp.compute.tracing.dependence import NOBODY, SEVERAL
 from numpyro_mgp.data.call import as_arrays
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.structure.constants import columns, spaced
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS, listed, quoted, readings
 from numpyro_mgp.structure.effects import joined
 from numpyro_mgp.structure.series import lags_along
@@ -48,7 +48,7 @@ class Rows:
 class RowFinder:
     """Where a model allows several readings, it takes one and adds the error to ``doubts``."""
 
-    observed: Observed
+    observed: ObservedSites
     clusters: Sequence[np.ndarray]  # labellings of the terms, each of which no row may split
     lengths: Sequence[int]  # of the user's labels
     doubts: list[ModelError]
@@ -281,7 +281,7 @@ def _keys(table: np.ndarray) -> set[bytes]:
     return {column.tobytes() for column in table.T if np.ptp(column) != 0}
 
 
-def one_row_error(observed: Observed) -> ValueError:
+def one_row_error(observed: ObservedSites) -> ValueError:
     model = observed.probe.model
     names = observed.data_sites or list(observed.constants)
     for name in names:

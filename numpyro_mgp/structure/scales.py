@@ -14,7 +14,7 @@ from numpyro_mgp.compute.tracing.graph import Graph, Op
 from numpyro_mgp.compute.tracing.movement import MOVES
 from numpyro_mgp.model.traced import TracedModel
 from numpyro_mgp.structure.constants import columns
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS
 
 _PICKS = {"gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "select_n"}
@@ -67,7 +67,9 @@ def learnt_priors(model: TracedModel, data_sites: Collection[str]) -> dict[str, 
     return {name: found[name] for name in model.names("latent") if name in found}
 
 
-def priors_in_disguise(observed: Observed, fixed: Mapping[str, np.ndarray]) -> dict[str, Prior]:
+def priors_in_disguise(
+    observed: ObservedSites, fixed: Mapping[str, np.ndarray]
+) -> dict[str, Prior]:
     """The sites with fixed priors that have a covariate which is constant within their levels.
 
     Only that prior identifies the covariate's coefficient, which is the mean of a random effect

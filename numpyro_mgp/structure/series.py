@@ -15,7 +15,7 @@ from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.model.probe import Probe, evaluate
 from numpyro_mgp.model.traced import without_nan
 from numpyro_mgp.structure.constants import columns, spaced
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 
 if TYPE_CHECKING:
     from numpyro_mgp.structure.rows import Rows
@@ -27,7 +27,7 @@ _COINCIDENCE = np.log(1e-9)
 _RECURSIONS = {"scan", "while", "cumsum", "conv_general_dilated"}
 
 
-def find_series(observed: Observed, rows: "Rows") -> str | None:
+def find_series(observed: ObservedSites, rows: "Rows") -> str | None:
     """Why the rows depend on each other, or None if they do not."""
     model = observed.probe.model
     for name, site in rows.sites.items():
@@ -42,7 +42,7 @@ def find_series(observed: Observed, rows: "Rows") -> str | None:
     return _looped_series(observed, [name for name, site in rows.sites.items() if site.length == 1])
 
 
-def lags_along(observed: Observed, name: str, axis: int) -> bool:
+def lags_along(observed: ObservedSites, name: str, axis: int) -> bool:
     model, arrays = observed.probe.model, observed.arrays[name]
     shape, first = model.sites[name].shape, slice(_ROWS_COMPARED)
     length, outcome = shape[axis], model.outcomes.get(name)
@@ -60,7 +60,7 @@ def lags_along(observed: Observed, name: str, axis: int) -> bool:
     return _has_lag(inputs, outcomes[:, :_OUTCOMES_COMPARED])
 
 
-def find_feedback(observed: Observed, rows: "Rows") -> tuple[str | None, str | None]:
+def find_feedback(observed: ObservedSites, rows: "Rows") -> tuple[str | None, str | None]:
     """Whether a site's distribution reads its own row's outcome, and whether another site's."""
     model, causes = observed.probe.model, list[str | None]([None, None])
     names = [
@@ -91,7 +91,7 @@ def _time_first(array: np.ndarray, axis: int) -> np.ndarray:
     return table.reshape(len(table), -1)[:, :_ROWS_COMPARED].astype(np.float32)
 
 
-def _looped_series(observed: Observed, names: list[str]) -> str | None:
+def _looped_series(observed: ObservedSites, names: list[str]) -> str | None:
     """Rows written in a Python loop have the same code, so their constants line up as columns."""
     model = observed.probe.model
     names = [name for name in names if name in model.outcomes][:_ROWS_COMPARED]

@@ -10,7 +10,7 @@ from numpyro_mgp.errors import ModelError
 from numpyro_mgp.resampling.design import Codes
 from numpyro_mgp.resampling.units import Units, make_units, table_units
 from numpyro_mgp.structure import clusters, counts
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.doubts import listed, quoted
 from numpyro_mgp.structure.effects import Effect, Reach
 from numpyro_mgp.structure.rows import RowFinder, Rows, one_row_error
@@ -21,7 +21,7 @@ from numpyro_mgp.structure.scales import Prior
 class UnitFinder:
     """Where a model allows several readings, it takes one and adds the error to ``doubts``."""
 
-    observed: Observed
+    observed: ObservedSites
     reach: Reach
     effects: Sequence[Effect]
     fixed: Mapping[str, np.ndarray]  # the clusters of terms that fixed effects serve

@@ -11,7 +11,7 @@ import numpyro_mgp as mgp
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.model.start import read_model
 from numpyro_mgp.resampling.design import Design
-from numpyro_mgp.structure.data_sites import Observed
+from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.owners import find_structure
 
 
@@ -33,7 +33,7 @@ def data(n):
 
 def inspection_seconds(model, n):
     probe, start = read_model(Call(model, data(n), {})), time.perf_counter()
-    structure = find_structure(Observed(probe), Design(), ())
+    structure = find_structure(ObservedSites(probe), Design(), ())
     assert not (structure.series or structure.feedback)
     return time.perf_counter() - start
 

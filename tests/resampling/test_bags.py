@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.resampling.bags import Bags
-from numpyro_mgp.resampling.units import Design, make_units
+from numpyro_mgp.resampling.design import Design
+from numpyro_mgp.resampling.units import make_units
 from numpyro_mgp.resampling.urn import draw_rows
 from numpyro_mgp.resampling.weights import WEIGHTINGS
 
