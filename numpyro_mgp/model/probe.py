@@ -84,12 +84,6 @@ class Probe:
         inputs = (x.astype(float_dtype()) for x in (self.position, tangent[None]))
         return run(self.model.terms, *inputs, how=_forward)[0]
 
-    def moved_by(self, parameters: np.ndarray) -> np.ndarray:
-        return self.model.dependence.moved_by(parameters)
-
-    def moving(self, terms: np.ndarray) -> np.ndarray:
-        return self.model.dependence.moving(terms)
-
     def gradient(self, weights: np.ndarray) -> np.ndarray:
         """The gradient of a weighted sum of the terms."""
         return evaluate(self.model.terms, self.position, weights)[1]
