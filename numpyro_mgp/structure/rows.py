@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from numpyro_mgp.compute.tracing.dependence import NOBODY, SEVERAL
 from numpyro_mgp.data.call import as_arrays
@@ -241,10 +242,19 @@ class RowFinder:
             return samples
         if any(model.sites[name].kind == "factor" for name in names):
             return [names]  # the censored part of the outcome's own rows
+        ordered = [
+            any(_is_ordered(columns([model.outcomes[n]], length)) for n in x) for x in samples
+        ]
+        if sum(ordered) < 2:
+            self.notes.append(
+                f"Sites {listed(names)} are resampled row by row. That is right too if they are "
+                "separate samples, since their rows are in no order."
+            )
+            return [names]
         rest = [[name] for name in self.observed.data_sites if name not in names]
         cause = (
-            f"Sites {listed(names)} each have {length} rows, and share no plate, covariate or "
-            "latent that says whether those are the same rows."
+            f"Sites {listed(names)} each have {length} rows, in some order, and share no plate, "
+            "covariate or latent that says whether those are the same rows."
         )
         choices = {
             f"data_sites={quoted([names, *rest])}": "they are paired, row by row",
@@ -275,6 +285,17 @@ class RowFinder:
         )
         private = np.flatnonzero(owners >= 0)
         return facts + list(zip(private.tolist(), owners[private].tolist(), strict=True))
+
+
+def _is_ordered(outcomes: np.ndarray) -> bool:
+    """Whether some column is sorted, or has a rank autocorrelation above three standard errors.
+
+    Pairing separate samples by position does harm only if their positions say something of both.
+    """
+    ranks = stats.rankdata(np.nan_to_num(outcomes[:, np.ptp(outcomes, 0) != 0]), axis=0)
+    scores, steps = stats.zscore(ranks), np.diff(ranks, axis=0)
+    is_sorted = (steps >= 0).all(0) | (steps <= 0).all(0)
+    return bool(np.any(is_sorted | (np.sum(scores[1:] * scores[:-1], 0) > 3 * len(ranks) ** 0.5)))
 
 
 def _keys(table: np.ndarray) -> set[bytes]:

@@ -51,9 +51,7 @@ def constrained(label, y):
 def test_supports_hold_after_saving_and_loading(tmp_path):
     rng = np.random.default_rng(0)
     data = rng.choice(3, 300, p=[0.04, 0.16, 0.8]), rng.normal([0, -3.7], 1, (300, 2))
-    mgp.bag(NUTS(constrained), data_sites=[["label", "y"]]).run(KEY, *data).to_netcdf(
-        tmp_path / "fit.nc"
-    )
+    mgp.bag(NUTS(constrained)).run(KEY, *data).to_netcdf(tmp_path / "fit.nc")
     bagged = az.from_netcdf(tmp_path / "fit.nc")
     fit = mgp.tighten(bagged)
     assert set(fit.posterior.data_vars) == {"shares", "low", "scale"}

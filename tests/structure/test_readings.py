@@ -157,6 +157,7 @@ ONE_READING = {
     "walks within groups": (walks_within_groups, G),
     "correlated prior": (correlated_prior, G),
     "two plates": (two_plates, 2 * N),
+    "equal lengths": (two_outcomes, N),
     "one plate": (one_plate, N),
     "shared covariate": (
         lambda: [observe(real(k) * X, Y + i, f"y{k}") for i, k in enumerate("ab")],
@@ -200,7 +201,7 @@ SEVERAL_READINGS = {
     "wide Rasch": (lambda: in_plates(real("a", G) - pooled("b", M, 1), Y.reshape(M, G)), [M, G, M]),
     "crossed": (lambda: observe(pooled("a", G)[GROUP] + pooled("b", M)[TIME]), [M, M, G, N]),
     "few levels": (lambda: observe(pooled("a", 3)[GROUP % 3]), [N, 3]),
-    "equal lengths": (two_outcomes, [N, 2 * N]),
+    "equal lengths, sorted": (lambda: two_outcomes(*np.sort([X, Y])), [N, 2 * N]),
     "loop with no effect": (lambda: unequal_loop(False), [10, N]),
     "table": (table, [COUNTS.sum(), N]),
     "table as a factor": (lambda: table(as_factor=True), [COUNTS.sum(), N]),
@@ -251,7 +252,9 @@ def test_columns_of_one_table_share_their_rows():
     def model(frame):
         two_outcomes(frame["x"].values, frame["y"].values)
 
-    assert mgp.describe(model, pd.DataFrame({"x": X, "y": Y, "name": "text"})).n == N
+    assert (
+        mgp.describe(model, pd.DataFrame({"x": np.sort(X), "y": np.sort(Y), "name": "text"})).n == N
+    )
 
 
 TREATED = (GROUP == 0) & (TIME > 2)
