@@ -106,13 +106,26 @@ def test_the_effect_of_a_centred_covariate_of_the_clusters(is_random):
     np.testing.assert_allclose(draws(fit, "average_effect"), draws(fit, "b"), 1e-3)
 
 
+@slow
 def test_a_model_that_closes_over_its_other_rows():
     arm, age, y = trial()
     effect = average_effect({"arm": 1}, {"arm": 0})
     fit = fitted(lambda arm: outcome(arm, age - age.mean(), y), effect, arm)
     np.testing.assert_allclose(draws(fit, "average_effect"), draws(fit, "b")[:, 1], 1e-4)
+    fit = fitted(
+        lambda arm, age: outcome(arm - arm.mean(), age - np.mean(age), y),
+        [effect, a_year_older],
+        arm,
+        age,
+    )
+    np.testing.assert_allclose(draws(fit, "average_effect"), draws(fit, "b")[:, 1], 1e-4)
+    np.testing.assert_allclose(draws(fit, "older"), draws(fit, "b")[:, 2], 1e-4)
+    fit = fitted(lambda arm: outcome((arm - arm.mean()) / arm.std(), age, y), effect, arm)
+    np.testing.assert_allclose(
+        draws(fit, "average_effect"), draws(fit, "b")[:, 1] / arm.std(), 1e-4
+    )
     with pytest.raises(mgp.ModelError, match="pass it as an argument"):
-        fitted(lambda arm: outcome(arm - arm.mean(), age, y), effect, arm)
+        fitted(lambda arm: outcome(stats.rankdata(arm), age, y), effect, arm)
 
 
 def test_a_level_that_the_model_lacks_is_refused():

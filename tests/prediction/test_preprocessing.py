@@ -327,3 +327,33 @@ def test_a_saved_fit_forecasts_from_the_fitted_years_and_levels(tmp_path):
     mgp.MGP(mgp.engines.Parametric(model)).run(KEY, old).to_netcdf(tmp_path / "fit.nc")
     found = mgp.predict(KEY, model, az.from_netcdf(tmp_path / "fit.nc"), NEW)["predictions"]["y"]
     np.testing.assert_allclose(found.mean(["chain", "draw"]), [40, 31, 42, 33], atol=0.01)
+
+
+def test_a_model_that_overwrites_its_data_is_refused():
+    def features(d):
+        d["x"] = standard(d.x)
+        return [d.x]
+
+    with pytest.raises(mgp.ModelError, match=r"overwrites `data\.x`"):
+        predicted(features, OLD.assign(x=standard(OLD.x)), NEW.copy(), 1)
+
+
+def test_knots_are_not_taken_for_rows():
+    def features(d):
+        return [np.maximum(d["x"][:, None] - d["knots"], 0).sum(1)]
+
+    new = {"x": NEW.x.values, "knots": np.arange(4.0)}
+    np.testing.assert_allclose(predicted(features, None, new, 1, False), features(new), 1e-4)
+
+
+@pytest.mark.parametrize("new", [NEW, pytest.param(OLD, marks=slow)])
+def test_an_optional_argument_can_be_left_out(new):
+    def model(x, offset=None, y=None):
+        mu = numpyro.sample("b", dist.Normal()) * standard(x) + (0 if offset is None else offset)
+        numpyro.sample("y", dist.Normal(mu, 1e-6), obs=y)
+
+    old = OLD.x.values, OLD.year.values, OLD.w.values
+    fit = mgp.record_arguments(fit_of({"b": [1.0]}, OLD.w), model, *old)
+    found = mgp.predict(KEY, model, fit, new.x.values)
+    found = found["predictions" if "predictions" in found else "posterior_predictive"]["y"]
+    np.testing.assert_allclose(found[0, 0], z(new), 1e-4, 1e-4)

@@ -1,17 +1,16 @@
 """Choose how to run a model on new rows: alone if that is right, else beside the fitted ones."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from numpyro_mgp.data.columns import Column, Columns, Path, columns_of, is_traced, with_columns
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.fitting.preprocessing.joining import Join
-from numpyro_mgp.fitting.preprocessing.repairs import Repair, Repairs, viewed
+from numpyro_mgp.fitting.preprocessing.repairs import Repair, Repairs
 from numpyro_mgp.fitting.preprocessing.rerun import LatentShapeError, Point, Rerun, TraceFn
 from numpyro_mgp.fitting.preprocessing.row_wise import linked_sites, shifted
 from numpyro_mgp.fitting.preprocessing.trials import Trial, Trials
@@ -38,7 +37,7 @@ def hold_preprocessing(
         found = choice.without_record() if fitted is None else choice.beside(known)
     if isinstance(found, Rerun):
         return rerun if traced else found
-    return _with_traced(found, rerun, traced) if traced else found.splice
+    return found.with_traced(rerun.call, traced) if traced else found.splice
 
 
 def _stand_in(traced: Column, fitted: Column | None) -> Column:
@@ -49,17 +48,6 @@ def _stand_in(traced: Column, fitted: Column | None) -> Column:
     return Column(shifted(shifted(fitted, 0, True), 0, False).values.astype(dtype), "jax")
 
 
-def _with_traced(repair: Repair, rerun: Rerun, traced: Columns) -> TraceFn:
-    join, splice = repair.join, repair.splice
-    new = dict(join.new)
-    for path, (values, holder) in traced.items():
-        new[path] = Column(jnp.broadcast_to(values, new[path].values.shape), holder)
-    join = replace(join, call=rerun.call, new=new)
-    both = viewed(join, join.with_copies(1), 1) if repair.has_views else join.with_copies(1)
-    fitted = replace(splice.fitted, call=join.with_copies(0))
-    return replace(splice, fitted=fitted, joined=replace(fitted, call=both))
-
-
 @dataclass(frozen=True)
 class _Choice:
     trials: Trials
@@ -67,7 +55,23 @@ class _Choice:
 
     @cached_property
     def _alone(self) -> Trial | ValueError:
-        return self.trials.run(self.trials.rerun.call)
+        call = self.trials.rerun.call
+        numbers = {
+            k: x.values.copy() for k, x in columns_of(call).items() if x.values.dtype.kind == "f"
+        }
+        found = self.trials.run()
+        for path, (values, _) in columns_of(call).items():
+            old = numbers.get(path)
+            if (
+                old is not None
+                and values.dtype.kind == "f"
+                and (np.abs(values - old) > 1e-6 * np.abs(old)).any()
+            ):
+                raise ModelError(
+                    f"The model overwrites `{'.'.join(path)}`, so the values that it was fitted "
+                    "to are lost. Give the result a name of its own, and fit again."
+                )
+        return found
 
     def alone(self) -> Trial:
         if isinstance(self._alone, ValueError):
@@ -87,43 +91,63 @@ class _Choice:
             )
         return self.alone().rerun
 
-    def without_join(self, join: Join | None = None) -> Rerun:
+    def without_join(
+        self, join: Join | None = None, repairs: Repairs | None = None
+    ) -> Rerun | Repair:
         """Of the fitted rows with some columns changed, only those columns need be row-wise."""
-        if site := self.linked_site(join.changed if join and join.has_same_rows else None):
-            raise _refusal(join, {site})
-        return self.alone().rerun
+        same = join if join and join.has_same_rows and not self.new_groups else None
+        if not (site := self.linked_site(same.changed if same else None)):
+            return self.alone().rerun
+        if same and repairs and (repair := repairs.in_place(same)):
+            return repair
+        raise _refusal(join, {site})
 
     def beside(self, fitted: Columns) -> Rerun | Repair:
-        run, call = self.trials.run, self.trials.rerun.call
-        new, full = columns_of(call), run(with_columns(call, fitted))
+        call, full = self.trials.rerun.call, self.trials.run(lambda: fitted)
         if not isinstance(full, Trial):
             return self.without_join()
         lengths, groups = full.reading.lengths, full.reading.groups if self.new_groups else set()
-        join = Join.of(call, fitted, new, lengths, groups)
+        join = Join.of(call, fitted, columns_of(call), lengths, groups)
         if spread := join.with_settings_by_row(max(lengths, default=1)):
             # A number that is added to a column before it is centred is a change to the rows.
-            found = run(spread.with_copies(0))
-            join = (
-                spread
-                if isinstance(found, Trial) and full.reading.has_law_of(found.reading)
-                else join
+            join = spread if self._keeps_law(full, self._before(spread)) else join
+        before = full if join.has_fitted_settings else self._before(join)
+        needs_outcomes = False
+        if join.missing and not self._keeps_law(full, before):
+            # The outcomes' own mean or scale may be among the statistics.
+            filled = join.with_missing(
+                [at for at in join.missing if self._is_outcome(at, full, fitted)]
             )
-        before = full if join.has_fitted_settings else run(join.with_copies(0))
-        needs_outcomes = bool(join.missing) and not (
-            isinstance(before, Trial) and full.reading.has_law_of(before.reading)
-        )
-        if needs_outcomes:
-            join = join.with_missing()
-            before = run(join.with_copies(0))
+            found = self._before(filled)
+            if isinstance(found, Trial) and not self._keeps_law(found, before):
+                join, before, needs_outcomes = filled, found, True
         if not isinstance(before, Trial):
             return self.without_join(join)
         if not join.changed:
             return before.rerun if needs_outcomes else self.alone().rerun
+        codings = join.codings(groups or join.copied - lengths, lengths)
+        return self._joined(join, codings, before, needs_outcomes)
 
-        repairs, outcomes, failed = Repairs(self.trials, before, self.new_groups), [], set[str]()
+    def _before(self, join: Join) -> Trial | ValueError:
+        return self.trials.run(partial(join.columns, 0))
+
+    def _is_outcome(self, path: Path, full: Trial, fitted: Columns) -> bool:
+        """Or else it is optional, as an offset may be, and was left out on purpose."""
+        found = self.trials.run(lambda: {at: x for at, x in fitted.items() if at != path})
+        return not isinstance(found, Trial) or found.reading.drawn != full.reading.drawn
+
+    @staticmethod
+    def _keeps_law(full: Trial, other: Trial | ValueError) -> bool:
+        return isinstance(other, Trial) and full.reading.has_law_of(other.reading)
+
+    def _joined(
+        self, join: Join, codings: Iterable[Join], before: Trial, needs_outcomes: bool
+    ) -> Rerun | Repair:
+        repairs, errors, failed = Repairs(self.trials, before, self.new_groups), [], set[str]()
         alone = self._alone if isinstance(self._alone, Trial) and not needs_outcomes else None
-        for coded in join.codings(groups or join.copied - lengths, lengths):
-            outcomes.append(both := run(coded.with_copies(1), join.copied))
+        for coded in codings:
+            both = self.trials.run(partial(coded.columns, 1), join.copied)
+            errors.append(None if isinstance(both, Trial) else both)
             if isinstance(both, Trial):
                 if alone and both.reading.is_union_of(before.reading, alone.reading):
                     return alone.rerun
@@ -138,20 +162,13 @@ class _Choice:
                 return alone.rerun
             if repair := repairs.of_series(join):
                 return repair
-        has_run = any(isinstance(x, Trial) for x in outcomes)
-        if not has_run and isinstance(outcomes[0], LatentShapeError):
-            raise _refusal(join, set()) if join.unseen else self._shape_error(outcomes[0])
-        if not needs_outcomes and (not has_run or (alone and join.has_same_rows)):
-            return self.without_join(join)
-        raise (
-            _refusal(join, failed)
-            if has_run or alone
-            else self._shape_error(_refusal(join, failed))
-        )
-
-    def _shape_error(self, otherwise: ValueError) -> ValueError:
-        """The error for the new rows alone speaks of shapes that the user knows."""
-        return self._alone if isinstance(self._alone, ValueError) else otherwise
+        if all(errors) and not join.unseen:
+            self.alone()  # whose error speaks of shapes that the user knows
+        if all(errors) and isinstance(errors[0], LatentShapeError):  # the rows bring a new level
+            raise _refusal(join, failed) if join.unseen else errors[0]
+        if alone and (all(errors) or join.has_same_rows):
+            return self.without_join(join, repairs)
+        raise _refusal(join, failed)
 
 
 def _refusal(join: Join | None, sites: Collection[str]) -> ValueError:

@@ -17,7 +17,6 @@ from numpyro_mgp.data.columns import (
     are_equal,
     is_traced,
     joined,
-    with_columns,
 )
 
 
@@ -26,7 +25,7 @@ class Join:
     call: Call  # with the new rows. What does not grow, such as a setting, is taken from it
     fitted: Columns
     new: Columns
-    axes: Mapping[Path, int]  # along which each array grows
+    axes: Mapping[Path, int]  # along which each array grows, or -1 for one that is only restored
     counts: Collection[Path]  # the numbers that say how many rows or groups there are
     sizes: Mapping[int, int]  # from each growing axis's fitted length to its new one
     codes: Collection[Path] = ()  # the columns in which the same label means another group
@@ -56,7 +55,9 @@ class Join:
         rows = max(lengths, default=1)
         arrays = [at for at in shared if fitted[at].values.ndim != new[at].values.ndim]
         if (arrays or sizes) and not lengths & set(sizes) and all(a == b for a, b in sizes.items()):
-            sizes[rows] = rows  # a covariate of the groups changed, or one number fills an array
+            # A covariate of the groups changed, or a number stands for all the rows or for one.
+            is_one = arrays and not any(rows in x.values.shape for x in new.values())
+            sizes[rows] = 1 if is_one else rows
         fitted, new = _broadcast(fitted, new, sizes), _broadcast(new, fitted, sizes, is_new=True)
         growing: dict[Path, int] = {}
         for path in shared:
@@ -141,10 +142,10 @@ class Join:
         new = {**self.new, **{at: _repeated(self.new[at], (length,)) for at in paths}}
         return Join.of(self.call, fitted, new, {rows}, set())
 
-    def with_missing(self) -> "Join":
+    def with_missing(self, paths: Collection[Path]) -> "Join":
         """With NaN for the new rows' missing numbers, so that the fitted rows keep theirs."""
         fitted, new, axes = dict(self.fitted), dict(self.new), dict(self.axes)
-        for path in self.missing:
+        for path in paths:
             values = fitted[path].values
             found = [i for i, n in enumerate(values.shape) if n in self.sizes][:1]
             if not found:
@@ -180,9 +181,6 @@ class Join:
             total = self.fitted[path].values + copies * self.new[path].values
             columns[path] = self.fitted[path].with_values(np.asarray(total))
         return columns
-
-    def with_copies(self, copies: int) -> Call:
-        return with_columns(self.call, self.columns(copies))
 
 
 def _is_count(column: Column) -> bool:

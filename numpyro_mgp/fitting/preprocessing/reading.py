@@ -41,9 +41,13 @@ class Entry(NamedTuple):
     def part(self, index: tuple[slice, ...]) -> "Entry":
         return Entry(self.values[index], self.noise[index])
 
+    def like(self, other: "Entry") -> "Entry":
+        """With axes added after the draws, as broadcasting would add them."""
+        axes = tuple(range(1, 1 + other.values.ndim - self.values.ndim))
+        return Entry(np.expand_dims(self.values, axes), np.expand_dims(self.noise, axes))
+
     def close(self, other: "Entry") -> np.ndarray:
-        if self.values.ndim != other.values.ndim:
-            return np.array(False)
+        self, other = self.like(other), other.like(self)
         try:
             a, b = np.broadcast_arrays(self.values, other.values)
         except ValueError:
@@ -110,6 +114,10 @@ class Reading:
     def groups(self) -> set[int]:
         return {site.num_groups for site in self.sites.values() if site.kind == "fresh"}
 
+    @property
+    def drawn(self) -> set[str]:
+        return {name for name, site in self.sites.items() if site.kind == "drawn"}
+
     def essential(self, names: Iterable[str]) -> set[str]:
         """Without deterministic sites and scalar factors, which may well sum over the rows."""
         sums = {k for k, x in self.sites.items() if x.kind == "factor" and not x.shape}
@@ -137,7 +145,7 @@ class Reading:
     def has_law_of(self, other: "Reading") -> bool:
         """Whether the distributions agree, up to the first outcome that the other leaves out."""
         names = [k for k, site in other.sites.items() if site.kind in ("observed", "drawn")]
-        last = next((i for i, k in enumerate(names) if other.sites[k].kind == "drawn"), len(names))
+        last = next((i for i, k in enumerate(names) if k in other.drawn), len(names))
         keys = [k for k in self.entries if k[0] in names[: last + 1] and k[1].startswith(".law")]
         return all(other.entries[k].equals(self.entries[k]) for k in keys if k in other.entries)
 
@@ -155,7 +163,7 @@ def _head(entry: Entry, like: Entry) -> Entry:
 
 def _tail(entry: Entry, before: Entry, like: Entry) -> Entry:
     """What follows the rows of ``before``. Under a lag, ``like`` has only the last of them."""
-    shapes = zip(*(x.values.shape for x in (entry, before, like)), strict=False)
+    shapes = zip(*(x.values.shape for x in (entry, before, like.like(entry))), strict=False)
     starts = [0 if n == old else old if new == 1 else max(old, n - new) for n, old, new in shapes]
     return entry.part(tuple(slice(start, None) for start in starts))
 

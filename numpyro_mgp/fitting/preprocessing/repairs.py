@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
+import jax.numpy as jnp
+
 from numpyro_mgp.data.call import Call
-from numpyro_mgp.data.columns import with_columns
+from numpyro_mgp.data.columns import Column, Columns, Path, columns_of, with_columns
 from numpyro_mgp.fitting.preprocessing.fitted_views import with_fitted_statistics
 from numpyro_mgp.fitting.preprocessing.joining import Join
 from numpyro_mgp.fitting.preprocessing.reading import Reading, filler
 from numpyro_mgp.fitting.preprocessing.rerun import Shape
+from numpyro_mgp.fitting.preprocessing.row_wise import linked_sites
 from numpyro_mgp.fitting.preprocessing.splice import Splice
 from numpyro_mgp.fitting.preprocessing.trials import Trial, Trials, attempt
 
@@ -20,6 +23,18 @@ class Repair:
     join: Join
     splice: Splice
     has_views: bool
+
+    def with_traced(self, call: Call, traced: Columns) -> Splice:
+        """For the call whose traced columns the stand-ins were tried for."""
+        new = dict(self.join.new)
+        for path, (values, holder) in traced.items():
+            new[path] = Column(jnp.broadcast_to(values, new[path].values.shape), holder)
+        join = replace(self.join, call=call, new=new)
+        columns = {at: new[at] for at in join.axes} if self.splice.rows else join.columns(1)
+        both = with_columns(call, columns)
+        fitted = replace(self.splice.fitted, call=with_columns(call, join.columns(0)))
+        joined = replace(fitted, call=_viewed(join, both, 1) if self.has_views else both)
+        return replace(self.splice, fitted=fitted, joined=joined)
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,38 @@ class Repairs:
                     return Repair(join, replace(splice, dropped=dropped), views)
         return None
 
+    def in_place(self, join: Join) -> Repair | None:
+        """For a model that takes only as many rows as it had, whose statistics JAX computes.
+
+        What has no axis of rows is the fitted call's. If the model is then row-wise in the
+        changed columns, each row has what it would have had among the fitted ones.
+        """
+
+        def on_device(columns: Columns) -> dict[Path, Column]:
+            changed = {at: columns[at] for at in join.changed if columns[at].holder != "number"}
+            return {**columns, **{at: Column(x.values, "jax") for at, x in changed.items()}}
+
+        join = replace(join, fitted=on_device(join.fitted), new=on_device(join.new))
+        if not isinstance(before := self.trials.run(partial(join.columns, 0)), Trial):
+            return None
+        call = with_columns(join.call, {at: join.new[at] for at in join.axes})
+        splice = Splice(before.rerun, before.rerun, (), True, 0, rows=join.copied)
+        held = Trials(
+            replace(before.rerun, call=call),
+            self.trials.points,
+            lambda x: replace(splice, joined=x),
+        )
+        if not isinstance(found := held.run(), Trial) or any(
+            linked_sites(held, found.reading, join.changed)
+        ):
+            return None
+        sums = [
+            k
+            for k, x in found.reading.sites.items()
+            if x.kind == "deterministic" and not join.copied & {*x.shape}
+        ]
+        return Repair(join, replace(splice, joined=found.rerun, dropped=sums), False)
+
     def _new_latents(self, whole: Reading) -> dict[str, Shape] | None:
         """The shapes of new groups' latents. None if they are not apart from the fitted groups'."""
         shapes = {}
@@ -82,21 +129,20 @@ class Repairs:
         blocks: Mapping[str, Shape] | None = None,
     ) -> tuple[Splice, Reading] | None:
         """All the rows or, with two copies of the new ones, the last."""
-        columns = join.columns(copies) if copies else join.new
-        raw = [x for x in columns.values() if x.values.ndim]
         fitted = replace(self.before.rerun, copied=join.copied)
 
         def read(form: Call) -> tuple[Splice, Reading]:
-            rerun = replace(fitted, call=viewed(join, form, copies) if views else form)
+            raw = [x for x in columns_of(form).values() if x.values.ndim]
+            rerun = replace(fitted, call=_viewed(join, form, copies) if views else form)
             splice = Splice(fitted, rerun, raw, mends, copies * (copies > 1))
             trace = partial(splice, filler=filler(blocks))
             return splice, Reading.of(trace, rerun, self.trials.points)
 
-        found = attempt(with_columns(join.call, columns) if copies else join.call, read)
+        found = attempt(join.call, partial(join.columns, copies) if copies else dict, read)
         return None if isinstance(found, ValueError) else found
 
 
-def viewed(join: Join, call: Call, copies: int) -> Call:
+def _viewed(join: Join, call: Call, copies: int) -> Call:
     """With no copies, the call is the new one, which continues the fitted rows."""
     lengths = {old + copies * new if copies else new: old for old, new in join.sizes.items()}
     return with_fitted_statistics(call, lengths)

@@ -5,15 +5,18 @@ Half of the rows are moved beyond the rest, which must then stay as they were.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pandas as pd
 
-from numpyro_mgp.data.columns import INDEX, Column, Columns, Path, columns_of, joined, with_columns
+from numpyro_mgp.data.columns import INDEX, Column, Columns, Path, columns_of, joined
 from numpyro_mgp.fitting.preprocessing.reading import Entry, Reading
 from numpyro_mgp.fitting.preprocessing.rerun import LatentShapeError
 from numpyro_mgp.fitting.preprocessing.trials import Trial, Trials
+
+_LABELLED = "pandas", "polars"  # which hold rows, and no settings
 
 
 def linked_sites(trials: Trials, base: Reading, changed: Collection[Path] | None) -> Iterator[str]:
@@ -24,13 +27,32 @@ def linked_sites(trials: Trials, base: Reading, changed: Collection[Path] | None
         found = [i for i, n in enumerate(values.shape) if n in base.lengths | base.groups]
         if found or (values.ndim and (values.size >= most or path in (changed or ()))):
             axes[path] = min(found, default=0)
-    rows = {path: columns[path] for path in axes}
-    if changed is None:
-        twice = {path: joined(x, x, axes[path]) for path, x in rows.items()}
-        if isinstance(doubled := trials.run(with_columns(trials.rerun.call, twice)), Trial):
-            if not doubled.reading.is_union_of(base, base):
-                yield from base.essential(doubled.reading.unlike_start(base))
-            rows, base = (twice, doubled.reading) if most == 1 else (rows, base)
+    if not any(_linked_sites(trials, base, axes, changed)):
+        return
+    # Knots or the like may be as many as the rows, but twice as many of them give no more rows.
+    for path, axis in list(axes.items()) if changed is None else ():
+        if columns[path].holder in _LABELLED or columns[path].values.shape[axis] in base.groups:
+            continue
+        doubled = trials.run(partial(_doubled, {path: columns[path]}, axes))
+        if isinstance(doubled, Trial) and doubled.reading.sites == base.sites:
+            del axes[path]
+    yield from _linked_sites(trials, base, axes, changed)
+
+
+def _doubled(rows: Columns, axes: Mapping[Path, int]) -> dict[Path, Column]:
+    return {path: joined(x, x, axes[path]) for path, x in rows.items()}
+
+
+def _linked_sites(
+    trials: Trials, base: Reading, axes: Mapping[Path, int], changed: Collection[Path] | None
+) -> Iterator[str]:
+    rows = {path: x for path, x in columns_of(trials.rerun.call).items() if path in axes}
+    doubled = trials.run(partial(_doubled, rows, axes)) if changed is None else None
+    if isinstance(doubled, Trial):
+        if not doubled.reading.is_union_of(base, base):
+            yield from base.essential(doubled.reading.unlike_start(base))
+        if max(base.lengths, default=1) == 1:
+            rows, base = _doubled(rows, axes), doubled.reading
     # Codes move apart from measurements, which would otherwise leave their groups with them.
     batches: dict[tuple[int, bool], list[Path]] = {}
     for path in (at for at in axes if INDEX not in at and (changed is None or at in changed)):
@@ -52,14 +74,18 @@ class _Move:
 
     def linked_sites(self, paths: Sequence[Path], far: bool = True) -> Iterator[str]:
         """Move all the columns or, if the model will not have that, each as far as it will."""
-        moved = {at: shifted(self.rows[at], self.axes[at], self.is_up, far) for at in paths}
-        found = self.trials.run(with_columns(self.trials.rerun.call, {**self.rows, **moved}))
+
+        def columns() -> Columns:
+            moved = {at: shifted(self.rows[at], self.axes[at], self.is_up, far) for at in paths}
+            return {**self.rows, **moved}
+
+        found, sites = self.trials.run(columns), set()
         if isinstance(found, Trial):
-            for key, after in found.reading.entries.items():
-                before = self.base.entries.get(key)
-                if before and self.base.essential([key[0]]) and not self._stays(before, after):
-                    yield key[0]
-        elif len(paths) > 1:
+            pairs = ((k, self.base.entries.get(k), x) for k, x in found.reading.entries.items())
+            sites = self.base.essential(k[0] for k, a, b in pairs if a and not self._stays(a, b))
+        if isinstance(found, Trial) and (len(paths) == 1 or not sites):
+            yield from sites
+        elif len(paths) > 1:  # they may lie along different axes of one length
             for path in paths:
                 yield from self.linked_sites([path])
         elif far and isinstance(found, LatentShapeError) and self.rows[paths[0]].is_text:

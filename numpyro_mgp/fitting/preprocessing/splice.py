@@ -31,12 +31,13 @@ class Splice:
     mends: bool  # or the joined call is taken as it is
     blocks: int  # the copies of the new rows, of which the last is kept. 0 keeps all the rows
     dropped: Collection[str] = ()  # deterministic sites that could not be held
+    rows: Collection[int] = ()  # the lengths of the axes of rows, if no more rows are joined
 
     def __call__(self, point: Point, filler: Filler | None = None) -> ModelTrace:
         (before, trace, shapes), (after, _, longer) = (
             _traced(rerun, point, filler) for rerun in (self.fitted, self.joined)
         )
-        arrays = _spliced(before, after, self.raw) if self.mends else after()
+        arrays = _spliced(before, after, self.raw, self.rows) if self.mends else after()
         fitted_arrays = before.shapes
 
         def kept(old: Shape, now: Shape) -> Shape:
@@ -79,7 +80,9 @@ def _traced(
     return Program.trace(arrays), trace, shapes
 
 
-def _spliced(fitted: Program, joined: Program, raw: Sequence[Column]) -> dict[str, Array]:
+def _spliced(
+    fitted: Program, joined: Program, raw: Sequence[Column], rows: Collection[int]
+) -> dict[str, Array]:
     """Run both in step. A value that has one shape in both has no rows, so it is the fitted one."""
     first, second = fitted.graph, joined.graph
     steps = [[(op.primitive, len(op.inputs)) for op in graph.ops] for graph in (first, second)]
@@ -106,8 +109,9 @@ def _spliced(fitted: Program, joined: Program, raw: Sequence[Column]) -> dict[st
 
     def read(u: int, v: int, is_index: bool = False) -> Array:
         # A length bounds an index as it is, but divides a sum as it was.
-        same = shapes[u, v][0] == shapes[u, v][1] and not (is_index and (u, v) in lengths)
-        return old[u] if same else new[v]
+        a, b = shapes[u, v]
+        has_rows = a != b or any(n in rows for n in a)
+        return new[v] if has_rows or (is_index and (u, v) in lengths) else old[u]
 
     for a, b in ops:
         old.update(zip(a.outputs, a.apply([old[u] for u in a.inputs]), strict=True))
