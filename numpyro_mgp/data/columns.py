@@ -5,15 +5,15 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from numbers import Real
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from numpyro_mgp.data.call import Argument, Call
+from numpyro_mgp.data.call import Argument, Call, columns_in, is_frame, is_grid
 
 # An argument's name, then the keys that lead into it.
 Path: TypeAlias = tuple[str, ...]
@@ -27,7 +27,7 @@ _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "empty")
 
 class Column(NamedTuple):
     values: Values
-    holder: str  # "numpy", "jax", "pandas", "polars", "list", "tuple" or "number"
+    holder: str  # "numpy", "jax", "pandas", "polars", "xarray", "list", "tuple" or "number"
 
     @property
     def is_text(self) -> bool:
@@ -94,11 +94,11 @@ def joined(first: Column, second: Column, axis: int) -> Column:
 def _library(value: Argument) -> str:
     """Also for a subclass."""
     homes = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
-    return next((name for name in ("pandas", "polars") if name in homes), "")
+    return next((name for name in ("pandas", "polars", "xarray") if name in homes), "")
 
 
 def _is_frame(value: Argument) -> bool:
-    return bool(_library(value)) and hasattr(value, "columns")
+    return bool(_library(value)) and is_frame(value)
 
 
 def _labels(frame: Argument) -> list[str]:
@@ -115,13 +115,15 @@ def _children(value: Argument) -> dict[Any, Argument]:
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    return vars(value) if isinstance(value, SimpleNamespace) else {}
+    if callable(value) or hasattr(value, "shape"):  # a network, say, or a sparse matrix
+        return {}
+    # Only what another object holds directly, since it may lead anywhere.
+    return {k: x for k, x in getattr(value, "__dict__", {}).items() if _holder(x) or _is_frame(x)}
 
 
 def _split(value: Argument, path: Path) -> Iterator[tuple[Path, Column]]:
     if _is_frame(value):
-        parts = [x for _, x in value.items()] if _library(value) == "pandas" else value
-        for label, part in zip(_labels(value), parts, strict=True):
+        for label, part in zip(_labels(value), columns_in(value), strict=True):
             yield (*path, label), Column(_values(part), _library(value))
     elif holder := _holder(value):
         yield path, Column(_values(value), holder)
@@ -142,15 +144,12 @@ def _holder(value: Argument) -> str:
     if isinstance(value, Real):
         return "number"
     if type(value) in (list, tuple, range):
-        return ("tuple" if type(value) is tuple else "list") if _is_grid(value) else ""
+        return (
+            ("tuple" if type(value) is tuple else "list")
+            if len(value) and is_grid(list(value))
+            else ""
+        )
     return (_library(value) or "numpy") if hasattr(value, "to_numpy") else ""
-
-
-def _is_grid(items: Argument) -> bool:
-    """Whether a list holds only scalars, or such lists of one length."""
-    if all(x is None or np.isscalar(x) for x in items):
-        return len(items) > 0
-    return all(type(x) is list and len(x) == len(items[0]) and _is_grid(x) for x in items)
 
 
 def _values(value: Argument) -> Values:
@@ -184,7 +183,9 @@ def _built(template: Argument, path: Path, columns: Columns) -> Argument:
     index = pd.DataFrame(levels).set_index(list(levels)).index if levels else None
     keys = list(dict.fromkeys(at[depth] for at in own if at[depth:] and at[depth] != INDEX))
     if path in own:
-        return _held(own[path], index, getattr(template, "name", None))
+        return _held(
+            own[path], index, getattr(template, "name", None), getattr(template, "dims", None)
+        )
     if not own:
         return template
     if _is_frame(template):
@@ -207,7 +208,7 @@ def _built(template: Argument, path: Path, columns: Columns) -> Argument:
     return clone
 
 
-def _held(column: Column, index: pd.Index | None, name: Any) -> Argument:
+def _held(column: Column, index: pd.Index | None, name: Any, dims: Any = None) -> Argument:
     values, holder = column
     if holder == "jax" or is_traced(column):
         with jax.ensure_compile_time_eval():
@@ -221,6 +222,8 @@ def _held(column: Column, index: pd.Index | None, name: Any) -> Argument:
         levels = getattr(values, "categories", None)
         items = [None if pd.isna(x) else x for x in values]
         return polars.Series(name, items, None if levels is None else polars.Enum(list(levels)))
+    if holder == "xarray":
+        return xr.DataArray(np.array(values), dims=dims, name=name)
     if holder in ("number", "list", "tuple"):
         return tuple(values.tolist()) if holder == "tuple" else values.tolist()
     return np.array(values)

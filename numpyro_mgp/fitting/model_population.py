@@ -57,10 +57,8 @@ class ModelPopulation(Population):
         return Rerun(self.call, self._structure.local_sites)
 
     def _point(self, position: Tree, key: Array) -> Point:
-        values, local = (
-            unravel(self._structure.probe.model.latents, position),
-            self._structure.local_sites,
-        )
+        local = self._structure.local_sites
+        values = unravel(self._structure.probe.model.latents, position)
         return Point({}, {name: x for name, x in values.items() if name not in local}, key)
 
     def _trial_points(self) -> list[Point]:

@@ -82,7 +82,8 @@ class Population(ABC):
 
         Args:
             **changes: the model's arguments to replace, by name. A scalar fills the array
-                that it replaces, as in ``expected(arm=1)``.
+                that it replaces, as in ``expected(arm=1)``. If the model centres, scales or
+                codes an argument, it keeps the statistics and levels of the fitted data.
 
         Returns:
             By site, an array whose first axis is the rows. Average it with ``row_weights``.

@@ -90,7 +90,8 @@ def average_effect(
 
     Args:
         treated, control: the model's arguments to replace, by name. A scalar fills
-            the array that it replaces, as in ``{"arm": 1}``.
+            the array that it replaces, as in ``{"arm": 1}``. Preprocessing inside the
+            model keeps the statistics and levels of the fitted data.
         site: the outcome, if the model has several.
         scale: multiplies the effect, to undo a standardised outcome.
         name: the variable's name in the fit.

@@ -9,7 +9,7 @@ import xarray as xr
 from numpyro_mgp.compute.precision import require_precision
 from numpyro_mgp.data import fingerprint
 from numpyro_mgp.data.call import Args, Argument, Call, Kwargs
-from numpyro_mgp.data.columns import are_equal, columns_of
+from numpyro_mgp.data.columns import INDEX, Column, are_equal, columns_of
 from numpyro_mgp.data.record import GROUP, read_record, record
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.attributes import Attributes
@@ -115,6 +115,13 @@ class GivenRows:
         return cls(replay, observed, are_fitted, call)
 
 
+def _are_alike(first: Column, second: Column) -> bool:
+    """Numbers may have come in another precision."""
+    if all(fingerprint.is_numeric(x.values) for x in (first, second)):
+        return fingerprint.digest(first.values) == fingerprint.digest(second.values)
+    return are_equal(first, second)
+
+
 def _are_fitted(call: Call, saved: Saved, observed: dict[str, Observed]) -> bool:
     """A fit from elsewhere records no covariates, so its outcomes and their shapes decide."""
     for name, site in observed.items():
@@ -124,7 +131,7 @@ def _are_fitted(call: Call, saved: Saved, observed: dict[str, Observed]) -> bool
         if np.any(np.abs(site.value.ravel() - before.ravel()) > 1e-5 * np.abs(before.ravel())):
             return False
     known = saved.record.columns if saved.record else {}
-    labels = {at: x for at, x in columns_of(call).items() if x.is_text and at in known}
-    if not all(are_equal(x, known[at]) for at, x in labels.items()):
-        return False
+    for path, column in columns_of(call).items():
+        if path in known and INDEX not in path and not _are_alike(column, known[path]):
+            return False
     return saved.inputs is None or fingerprint.is_part_of(call, saved.inputs)

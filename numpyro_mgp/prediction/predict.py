@@ -32,7 +32,8 @@ def predict(
         model: the model that made the fit, or its kernel.
         fit: InferenceData from any method of this library, or from ``az.from_numpyro``.
         *args, **kwargs: the model's arguments, for the rows to predict. Leave the outcomes
-            out, or pass None or NaN. Any that you pass are simulated anew.
+            out, or pass None or NaN. Any that you pass are simulated anew. If the model
+            centres, scales or codes its arguments, these rows get the fitted statistics.
 
     Returns:
         InferenceData. For the fitted rows, or rows with outcomes, it has the groups

@@ -1,5 +1,7 @@
 """New rows get the fitted preprocessing, however it is written, or are refused."""
 
+from types import SimpleNamespace
+
 import arviz as az
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import polars as pl
 import pytest
+import xarray as xr
 from helpers import KEY, Z
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -132,6 +135,10 @@ CASES = [
          lambda d: [z(d) ** 2, z(d) * z(d, "w")]),
     case("polars", polars, lambda d: d.select((pl.col("x") - pl.mean("x")) / pl.std("x")),
          lambda d: [z(d, ddof=1)]),
+    case("object", lambda d: SimpleNamespace(x=d.x.values), lambda d: [standard(d.x)],
+         lambda d: [z(d)], slow),
+    case("xarray", lambda d: xr.DataArray(d.x.values, dims="row"), lambda d: [d - d.mean("row")],
+         lambda d: [d.x - OLD.x.mean()], slow),
     case("cat.codes", pandas, lambda d: [d.g.astype("category").cat.codes], codes),
     case("categorical", lambda d: d.astype({"g": "category"}), lambda d: [d.g.cat.codes],
          codes, slow),
@@ -357,3 +364,17 @@ def test_an_optional_argument_can_be_left_out(new):
     found = mgp.predict(KEY, model, fit, new.x.values)
     found = found["predictions" if "predictions" in found else "posterior_predictive"]["y"]
     np.testing.assert_allclose(found[0, 0], z(new), 1e-4, 1e-4)
+
+
+@slow
+def test_two_samples_of_one_length_keep_their_own_statistics():
+    def model(x, w, y=None, v=None):
+        slope = numpyro.sample("b", dist.Normal())
+        numpyro.sample("y", dist.Normal(slope * standard(x), 1e-6), obs=y)
+        numpyro.sample("v", dist.Normal(slope * standard(w), 1e-6), obs=v)
+
+    x, w = OLD.x.values, OLD.w.values
+    fit = mgp.record_arguments(fit_of({"b": [1.0]}, x, v=w), model, x, w, x, w)
+    found = mgp.predict(KEY, model, fit, NEW.x.values, NEW.w.values[:3])["predictions"]
+    np.testing.assert_allclose(found["y"][0, 0], z(NEW), 1e-4, 1e-4)
+    np.testing.assert_allclose(found["v"][0, 0], z(NEW, "w")[:3], 1e-4, 1e-4)

@@ -55,18 +55,14 @@ class _Choice:
 
     @cached_property
     def _alone(self) -> Trial | ValueError:
-        call = self.trials.rerun.call
-        numbers = {
-            k: x.values.copy() for k, x in columns_of(call).items() if x.values.dtype.kind == "f"
-        }
-        found = self.trials.run()
-        for path, (values, _) in columns_of(call).items():
-            old = numbers.get(path)
-            if (
-                old is not None
-                and values.dtype.kind == "f"
-                and (np.abs(values - old) > 1e-6 * np.abs(old)).any()
-            ):
+        def floats() -> dict[Path, np.ndarray]:
+            columns = columns_of(self.trials.rerun.call).items()
+            return {at: x.values.copy() for at, x in columns if x.values.dtype.kind == "f"}
+
+        before, found = floats(), self.trials.run()
+        for path, values in floats().items():
+            old = before.get(path, values)
+            if old.shape != values.shape or (np.abs(values - old) > 1e-6 * np.abs(old)).any():
                 raise ModelError(
                     f"The model overwrites `{'.'.join(path)}`, so the values that it was fitted "
                     "to are lost. Give the result a name of its own, and fit again."
@@ -115,10 +111,8 @@ class _Choice:
         needs_outcomes = False
         if join.missing and not self._keeps_law(full, before):
             # The outcomes' own mean or scale may be among the statistics.
-            filled = join.with_missing(
-                [at for at in join.missing if self._is_outcome(at, full, fitted)]
-            )
-            found = self._before(filled)
+            outcomes = [at for at in join.missing if self._is_outcome(at, full, fitted)]
+            found = self._before(filled := join.with_missing(outcomes))
             if isinstance(found, Trial) and not self._keeps_law(found, before):
                 join, before, needs_outcomes = filled, found, True
         if not isinstance(before, Trial):

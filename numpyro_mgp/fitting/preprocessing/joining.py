@@ -37,40 +37,33 @@ class Join:
         """``lengths`` are the fitted outcomes', and ``groups`` count the units that are new."""
         fitted, new = _as_matrix(fitted, new), _as_matrix(new, fitted)
         shared = [path for path in fitted if path in new]
-        sizes: dict[int, int] = {}
-        for path in sorted(shared, key=lambda at: fitted[at].values.shape == new[at].values.shape):
-            old, now = fitted[path].values.shape, new[path].values.shape
-            if not old or len(old) != len(now):
-                continue
-            axes = [i for i in range(len(old)) if old[i] != now[i]]
-            if not axes and not set(old) & set(sizes) and not are_equal(fitted[path], new[path]):
-                axes = [i for i in range(len(old)) if old[i] in lengths | groups][:1] or [0]
-            sizes = {old[i]: now[i] for i in axes} | sizes
-        counts = {}
-        for path in filter(lambda at: _is_count(fitted[at]) and _is_count(new[at]), shared):
-            old_count, count = int(fitted[path].values), int(new[path].values)
-            changes = old_count in groups or (old_count in lengths and count != old_count)
-            if sizes.get(old_count, count if changes else None) == count:
-                counts[path], sizes[old_count] = True, count
-        rows = max(lengths, default=1)
-        arrays = [at for at in shared if fitted[at].values.ndim != new[at].values.ndim]
-        if (arrays or sizes) and not lengths & set(sizes) and all(a == b for a, b in sizes.items()):
+        numbers = {
+            path: (int(fitted[path].values), int(new[path].values))
+            for path in shared
+            if _is_count(fitted[path]) and _is_count(new[path])
+        }
+        axes = _changed_axes(fitted, new, lengths | groups)
+        sizes = {a: b for a, b in numbers.values() if a in groups or (a in lengths and a != b)}
+        sizes |= {fitted[at].values.shape[i]: new[at].values.shape[i] for at, i in axes.items()}
+        has_scalars = any(fitted[at].values.ndim != new[at].values.ndim for at in shared)
+        if (
+            not lengths & set(sizes)
+            and (has_scalars or sizes)
+            and all(a == b for a, b in sizes.items())
+        ):
             # A covariate of the groups changed, or a number stands for all the rows or for one.
-            is_one = arrays and not any(rows in x.values.shape for x in new.values())
+            rows = max(lengths, default=1)
+            is_one = has_scalars and not any(rows in x.values.shape for x in new.values())
             sizes[rows] = 1 if is_one else rows
         fitted, new = _broadcast(fitted, new, sizes), _broadcast(new, fitted, sizes, is_new=True)
-        growing: dict[Path, int] = {}
+        growing = {}
         for path in shared:
             pairs = zip(fitted[path].values.shape, new[path].values.shape, strict=False)
             found = [i for i, (a, b) in enumerate(pairs) if sizes.get(a, a * (a in groups)) == b]
-            growing |= {path: found[0]} if found else {}
-        counts |= {
-            at: True
-            for at in shared
-            if _is_count(fitted[at]) and _is_count(new[at])
-            if sizes.get(int(fitted[at].values)) == new[at].values
-        }
-        return cls(call, fitted, new, growing, list(counts), sizes)
+            if path in axes or found:
+                growing[path] = axes[path] if path in axes else found[0]
+        counts = [path for path, (a, b) in numbers.items() if sizes.get(a) == b]
+        return cls(call, fitted, new, growing, counts, sizes)
 
     @property
     def changed(self) -> list[Path]:
@@ -89,7 +82,9 @@ class Join:
 
     @property
     def has_same_rows(self) -> bool:
-        return len(self.copied) == len(self.sizes)
+        return all(
+            self.fitted[at].values.shape == self.new[at].values.shape for at in self.axes
+        ) and len(self.copied) == len(self.sizes)
 
     @property
     def has_fitted_settings(self) -> bool:
@@ -185,6 +180,17 @@ class Join:
 
 def _is_count(column: Column) -> bool:
     return not is_traced(column) and not column.values.ndim and column.values.dtype.kind in "iu"
+
+
+def _changed_axes(fitted: Columns, new: Columns, lengths: set[int]) -> dict[Path, int]:
+    """For each array that changed, its axis of another length, or else its axis of rows."""
+    axes = {}
+    for path in (at for at, x in fitted.items() if at in new and x.values.ndim):
+        old, now = fitted[path].values.shape, new[path].values.shape
+        if len(old) == len(now) and not are_equal(fitted[path], new[path]):
+            ranks = [(a == b, a not in lengths) for a, b in zip(old, now, strict=True)]
+            axes[path] = ranks.index(min(ranks))
+    return axes
 
 
 def _as_matrix(columns: Columns, other: Columns) -> dict[Path, Column]:
