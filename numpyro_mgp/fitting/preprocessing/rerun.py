@@ -76,7 +76,7 @@ class Rerun:
         if value.ndim == len(shape):
             pairs = list(zip(value.shape, shape, strict=True))
             if self.is_fresh(msg):  # new groups come last, and the others' values are not used
-                return lax.pad(value, jnp.zeros((), value.dtype), [(b - a, 0, 0) for a, b in pairs])
+                return lax.pad(value, jnp.ones((), value.dtype), [(b - a, 0, 0) for a, b in pairs])
             if all(has == want or (has in self.copied and not want % has) for has, want in pairs):
                 for axis, (has, want) in enumerate(pairs):
                     if has in self.copied:
