@@ -9,7 +9,7 @@ import pandas as pd
 from numpyro_mgp.compute.runtime import off_turn
 from numpyro_mgp.compute.tracing.dependence import NOBODY, sole_owners
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.resampling.design import Codes, Design  # noqa: F401
+from numpyro_mgp.resampling.design import Codes
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,8 +71,10 @@ def find_feedback(observed: ObservedSites, rows: "Rows") -> tuple[str | None, st
         inputs = _standardised(columns(observed.covariates(name), length, spaced(length)))
         for other in (other for other in names if rows.sites[other].offset == offset):
             outcomes = _standardised(columns([model.outcomes[other]], length, spaced(length)))
-            # A copy in other units is a copy too, to within the rounding of float32.
-            if (np.abs(inputs.T @ outcomes) > 1 - 1e-10).any():
+            # A copy in other units is a copy too, to within the rounding of float32. A lone
+            # outcome that copies its covariate only has no noise.
+            is_lone = other == name and outcomes.shape[1] == 1
+            if not is_lone and (np.abs(inputs.T @ outcomes) > 1 - 1e-10).any():
                 whose = "its own outcome" if other == name else f"the outcome of site '{other}'"
                 causes[other != name] = f"The distribution of site '{name}' depends on {whose}"
     return causes[0], causes[1]
@@ -144,9 +146,11 @@ def _is_lag(x: np.ndarray, y: np.ndarray, lag: int) -> bool:
         orders = special.gammaln(counts.sum() + 1) - special.gammaln(counts + 1).sum()
         # Runs of one value, as in sorted or clustered rows, leave far fewer orders.
         orders *= np.mean(x[1:] != x[:-1]) / max(1 - np.sum((counts / counts.sum()) ** 2), 1e-9)
-        tied = -orders < _COINCIDENCE and _is_monotone(x[lag:][kept], y[:-lag][kept])
-        trend = np.cumsum(np.ones(x.shape), 0)
-        tied = tied and not _is_monotone(x, y) and not _is_monotone(x, trend)
+        time = np.cumsum(np.ones(x.shape), 0)
+        earlier, *others = (
+            _is_monotone(x[lag:][kept], z[kept]) for z in (y[:-lag], y[lag:], time[lag:])
+        )
+        tied = -orders < _COINCIDENCE and earlier and not any(others)
     return bool(tied) and not any((x[k:] == x[:-k]).all() for k in range(1, len(x) // 2 + 1))
 
 

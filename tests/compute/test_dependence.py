@@ -98,6 +98,14 @@ def test_sparse_products_compose(seed):
     np.testing.assert_array_equal(found, a @ b[index] > 0)
 
 
+def test_many_inputs_keep_their_numbers_through_every_move():
+    def moved(x):
+        return jnp.where(np.arange(304) > 1, jnp.concatenate([jnp.pad(x, 1), np.zeros(2)]), 0)
+
+    found = Dependence.of(Program.trace(moved, np.zeros(300, np.float32)).fold())
+    assert found.output_owners(np.arange(300)).tolist() == [-1, -1, *range(1, 300), -1, -1, -1]
+
+
 def test_owners():
     found = Dependence.of(Program.trace(lambda x: x[INDEX], np.zeros(6, np.float32)).fold())
     owners = found.input_owners(np.array([4, 4, 1, 2, 1, NOBODY, 3]))

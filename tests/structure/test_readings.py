@@ -179,6 +179,10 @@ ONE_READING = {
     "ridge": (lambda: observe(np.column_stack([X, np.eye(M)[TIME]]) @ pooled("b", M + 1)), N),
     "alternating": (lambda: observe(real("b") * (TIME % 2), Y / 4 - 2 * (TIME % 2)), N),
     "trend": (lambda: observe(real("b") * np.arange(N), np.cumsum(np.abs(Y))), N),
+    "polynomial": (
+        lambda: observe(np.vander(np.linspace(-1, 1, 25), 4) @ real("b", 4), np.arange(25.0)),
+        25,
+    ),
     "survey weights": (lambda: table(np.abs(X)), N),
     "many binomials": (lambda: binomial(real("a"), 30), 30),
     "two binomials": (lambda: binomial(real("a") + real("b") * np.arange(2), 2), 40),

@@ -26,7 +26,8 @@ def _slice(x: np.ndarray, *, start_indices: Shape, limit_indices: Shape, strides
 def _pad(x: np.ndarray, fill: np.ndarray, *, padding_config: Any) -> np.ndarray:
     for axis, (low, high, gap) in enumerate(padding_config):
         x, size = np.moveaxis(x, axis, 0), x.shape[axis]
-        padded = np.full((low + size + max(size - 1, 0) * gap + high, *x.shape[1:]), fill)
+        shape = low + size + max(size - 1, 0) * gap + high, *x.shape[1:]
+        padded = np.full(shape, fill, np.result_type(x, fill))
         places = low + np.arange(size) * (gap + 1)
         kept = (places >= 0) & (places < len(padded))
         padded[places[kept]] = x[kept]
