@@ -28,6 +28,7 @@ class Population(ABC):
     observed row and an outcome of its own: see `outcomes`, `weights` and `rows`.
 
     Attributes:
+        call: the model and the arguments of ``run``, which `args` and `kwargs` give as arrays.
         row_weights: each observed row's share of the population. They sum to 1.
 
     Example:

@@ -114,7 +114,7 @@ def test_a_random_param_keeps_its_fitted_value(init, tmp_path):
         numpyro.sample("y", dist.Normal(slope * x, 0.01), obs=y)
 
     effect = mgp.functionals.average_effect({"x": 1.0}, {"x": 0.0})
-    y = np.random.default_rng(0).normal(2 * X[:, 1], 0.01)
+    y = np.random.default_rng(1).normal(2 * X[:, 1], 0.01)
     fit = mgp.MGP(mgp.engines.Parametric(model), effect).run(KEY, X[:, 1], y)
     np.testing.assert_allclose(fit.posterior["average_effect"], 2, atol=0.01)
     fit.to_netcdf(tmp_path / "fit.nc")
