@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import KEY, as_key
 from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.fitting.model_population import ModelPopulation, check_population
 from numpyro_mgp.functionals.population import apply_functionals
@@ -126,7 +127,7 @@ class BoundModel:
             return None
         structure, model = self.structure, self.probe.model
 
-        def apply(position: Any, key: Any, weights: Any, finite: Any) -> dict[str, Any]:
+        def apply(position: jax.Array, key: jax.Array, weights: jax.Array, finite: Tree) -> Tree:
             population = ModelPopulation(
                 model.call, as_key(key), weights, finite, structure, position
             )
@@ -136,7 +137,7 @@ class BoundModel:
         finite = None if self.request.tail else (weights, *self.simulated_shapes())
         return Program.trace(apply, model.position_shape, KEY, weights, finite)
 
-    def simulated_shapes(self) -> tuple[Any, Any]:
+    def simulated_shapes(self) -> tuple[jax.ShapeDtypeStruct, Tree]:
         return jax.ShapeDtypeStruct((self.request.horizon,), np.int32), None
 
     def check_size(self, total: int) -> None:

@@ -1,11 +1,12 @@
 """One bag's chain: it borrows the pilot's tuning, and warms up afresh if that will not do."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from numpyro_mgp.compute.seeds import Seed
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.mcmc.chain import Chain, ChainDraws, run_together
 from numpyro_mgp.mcmc.convergence import autocorrelation_time, features, r_hat
@@ -13,13 +14,17 @@ from numpyro_mgp.mcmc.kernel import Settings
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.mcmc.pilot import Pilot
 from numpyro_mgp.resampling.bags import Bags
-from numpyro_mgp.structure.density import Densities, within_weights
+from numpyro_mgp.structure.counted import within_weights
+from numpyro_mgp.structure.density import Densities
 
 MIN_BURN_IN = 15
 _MIN_ACCEPTANCE = 0.5
 _STEP_RATIO = 3.0  # a bag whose step size is further from the pilot's is unlike it
 _OWN_WARMUP = 150
 _AUDIT_DRAWS = 150
+
+# What `tuning_from` gives, in the plain form that workers and checkpoints take.
+Tuning: TypeAlias = dict[str, Tree]
 
 
 class DensitySource(Protocol):
@@ -38,7 +43,7 @@ class BagSchedule(NamedTuple):
     attempt: int = 0
 
 
-def tuning_from(seed: Seed, pilot: Pilot) -> dict[str, Any]:
+def tuning_from(seed: Seed, pilot: Pilot) -> Tuning:
     """All that the bags and their audit need of the pilot, as values to send and save."""
     # Chains that disagree may have switched labels, so bags then start from one.
     best = pilot.heaviest
@@ -76,7 +81,7 @@ class BagChains:
     width: int  # the bags that advance in one compiled call
 
     @classmethod
-    def create(cls, sampler: DensitySource, job: Job, context: Any) -> "BagChains":
+    def create(cls, sampler: DensitySource, job: Job, context: Tree) -> "BagChains":
         assert job.bags is not None
         tuning, schedule = context["tuning"], BagSchedule(**context["schedule"])
         metric = Metric(**tuning["metric"])
@@ -87,7 +92,7 @@ class BagChains:
         seed = job.seed["bags", schedule.attempt]
         return cls(densities, job.bags, *borrowed, job.num_draws, schedule, seed, context["width"])
 
-    def fit(self, members: list[int]) -> list[dict[str, Any]]:
+    def fit(self, members: list[int]) -> list[dict[str, Tree]]:
         """Each bag's draws, and the features of its first draw and of a spare last one."""
         counts = [self.bags[bag] for bag in members]
         rngs = [self.seed[bag].generator() for bag in members]
@@ -116,7 +121,7 @@ class BagChains:
         return {"time": autocorrelation_time(draws), "r_hat": float(r_hat(draws).max())}
 
     def _run(
-        self, rngs: list[Any], counts: list[np.ndarray]
+        self, rngs: list[np.random.Generator], counts: list[np.ndarray]
     ) -> list[tuple[Chain, ChainDraws, bool]]:
         schedule, chains = self.schedule, list(map(self._chain, rngs, counts))
         draw: dict[str, Any] = {"num_draws": self.num_draws + 1, "thinning": schedule.thinning}

@@ -1,7 +1,5 @@
 """BayesBag: short chains on every bag, audited and redone as needed."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -9,8 +7,9 @@ from numpyro_mgp.compute.batching import stack
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.jobs import Job, by_draw
+from numpyro_mgp.jobs.draws import Attrs
 from numpyro_mgp.jobs.tasks import Batch
-from numpyro_mgp.mcmc.bag_chains import MIN_BURN_IN, BagChains, BagSchedule, DensitySource
+from numpyro_mgp.mcmc.bag_chains import MIN_BURN_IN, BagChains, BagSchedule, DensitySource, Tuning
 from numpyro_mgp.mcmc.convergence import drift
 
 _MAX_BURN_IN = 400
@@ -21,8 +20,8 @@ _NUM_ROUNDS = 3
 
 
 def sample_bags(
-    sampler: DensitySource, job: Job, tuning: dict[str, Any], burn_in: int | None, width: int
-) -> tuple[np.ndarray, dict[str, np.ndarray], dict[str, Any]]:
+    sampler: DensitySource, job: Job, tuning: Tuning, burn_in: int | None, width: int
+) -> tuple[np.ndarray, dict[str, np.ndarray], Attrs]:
     """Positions and statistics for every bag's draws in turn, and the audit's findings.
 
     ``width`` bags advance in one compiled call, and all wait for the longest trajectory.
@@ -80,7 +79,7 @@ def _audits(sampler: DensitySource, job: Job, context: Tree) -> Batch:
     return lambda members: stack(list(map(chains.audit, members)))
 
 
-def _schedule(tuning: dict[str, Any], time: float) -> BagSchedule:
+def _schedule(tuning: Tuning, time: float) -> BagSchedule:
     """``time`` is an autocorrelation time. The log density's is often the longest."""
     burn_in = np.clip(round(5 * time), MIN_BURN_IN, _MAX_BURN_IN)
     # A bag's few draws show its variance only if its parameters barely remember the last.
@@ -88,13 +87,13 @@ def _schedule(tuning: dict[str, Any], time: float) -> BagSchedule:
     return BagSchedule(int(burn_in), int(np.clip(thinning, 1, _MAX_THINNING)))
 
 
-def _with_distance(tuning: dict[str, Any], draws: np.ndarray) -> np.ndarray:
+def _with_distance(tuning: Tuning, draws: np.ndarray) -> np.ndarray:
     """Features, and their distance from the pilot, which grows while a chain leaves it."""
     scaled = (draws[:, :-1] - tuning["mean"]) / tuning["sd"]
     return np.column_stack([draws, np.sum(scaled**2, axis=1)])
 
 
-def _extremes(fits: dict[str, Any], distances: np.ndarray) -> list[int]:
+def _extremes(fits: Tree, distances: np.ndarray) -> list[int]:
     """The bags least like the pilot, of those that kept its metric if any did."""
     shared, steps = ~fits["stats"]["readapted"][:, 0], fits["step_size"]
     candidates = np.flatnonzero(shared if shared.any() else ~shared)

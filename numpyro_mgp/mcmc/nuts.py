@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from numpyro_mgp.errors import DataError, ModelError, check_count, check_memory,
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job
-from numpyro_mgp.jobs.draws import Draws
+from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.sampler import Identity, Request
-from numpyro_mgp.mcmc.bag_chains import tuning_from
+from numpyro_mgp.mcmc.bag_chains import Tuning, tuning_from
 from numpyro_mgp.mcmc.bagged import sample_bags
 from numpyro_mgp.mcmc.centring import Decentred, decentre
 from numpyro_mgp.mcmc.kernel import Settings
@@ -70,10 +69,10 @@ class NutsSampler(BoundModel):
     def sample(self, job: Job) -> Draws:
         return report(self, job, *self.positions(job), self._simulated(job))
 
-    def positions(self, job: Job) -> tuple[Any, Any, Any]:
+    def positions(self, job: Job) -> tuple[np.ndarray, dict[str, np.ndarray], Attrs]:
         """The draws on the unconstrained scale, their statistics and the run's attributes."""
         self.check_size(job.total)
-        attrs: dict[str, Any]
+        attrs: Attrs
         if job.bags:
             tuning = job.tasks.once("pilot", lambda: self._tuning(job))
             width = (
@@ -92,7 +91,7 @@ class NutsSampler(BoundModel):
             target = pilot.chains[0].target_accept_prob
         if decentred and (form := self._decentred):
             positions = form.recentre(positions)
-            attrs["decentred"] = ", ".join(form.sites)
+            attrs = {**attrs, "decentred": ", ".join(form.sites)}
         divergent = stats["diverging"].mean() / attrs["thinning"]
         if divergent > _MAX_DIVERGENT:
             warn(
@@ -100,7 +99,7 @@ class NutsSampler(BoundModel):
                 "the tails may be wrong. Use a non-centred form or tighter priors."
             )
         stats |= {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
-        return positions, stats, attrs | {"target_accept_prob": target}
+        return positions, stats, {**attrs, "target_accept_prob": target}
 
     def densities(self, decentred: bool, bagged: bool) -> Densities:
         probe = self._decentred.probe if decentred and self._decentred else self.probe
@@ -126,7 +125,7 @@ class NutsSampler(BoundModel):
             raise doubt
         return dict.fromkeys(self.observed.data_sites, request.learning_rate)
 
-    def _tuning(self, job: Job) -> dict[str, Any]:
+    def _tuning(self, job: Job) -> Tuning:
         pilot, decentred = self._pilot(job)
         return tuning_from(job.seed["tune"], pilot) | {"decentred": decentred}
 

@@ -17,7 +17,7 @@ from numpyro_mgp.methods.adjusted import Adjusted, check_prior
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.score_variance import score_variance
 from numpyro_mgp.resampling.weights import Multinomial
-from numpyro_mgp.structure.density import Counted
+from numpyro_mgp.structure.counted import Counted
 from numpyro_mgp.structure.influence import prior_pull, scores
 from numpyro_mgp.structure.owners import Structure
 

@@ -55,11 +55,14 @@ def _gaps(probe: Probe, positions: np.ndarray) -> list[dict[str, tuple[float, fl
     gaps = []
     for position, theirs in zip(positions, model.reference.at(positions), strict=True):
         ours = probe.split(probe.at(position).values)
-        parts = {f"site '{k}'": (ours[k], theirs.pop(k)) for k in model.names("observed", "factor")}
+        # A name that is made from a traced value, as in a `scan`, changes with the precision.
+        named = [name for name in model.names("observed", "factor") if name in theirs]
+        parts = {f"site '{name}'": (ours[name], theirs.pop(name)) for name in named}
         # The unused entries of `obs_mask` have a density here, and none in NumPyro.
         priors = [
             ours[name][model.mask(name)] if name.endswith("_unobserved") else ours[name].ravel()
-            for name in model.names("latent")
+            for name in ours
+            if name not in named
         ]
         parts[_PRIORS] = np.concatenate(priors), np.sum([*theirs.values()], dtype=float)
         gaps.append(

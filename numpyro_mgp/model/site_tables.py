@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.model import supports
 from numpyro_mgp.model.sites import (
@@ -54,11 +55,11 @@ def site_tables(
     sites: dict[str, SiteInfo],
     decentred: Collection[str],
     position: jax.Array,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, dict[str, Tree]]:
     """All that one run of the model gives. The static part is written to ``sites``."""
     unconstrained = unravel(latents, position)
     keys = ("terms", "values", "outcomes", "masks", "supported", "bounds", *_OF_DATA)
-    tables: dict[str, dict[str, Any]] = {key: {} for key in keys}
+    tables: dict[str, dict[str, Tree]] = {key: {} for key in keys}
     for name, msg in trace_model(call, constrain(unconstrained, decentred)).items():
         if msg["type"] == "deterministic":
             for label, value in _leaves(name, msg["value"]):
@@ -130,7 +131,7 @@ def _trials(site: Site) -> tuple[jax.Array, jax.Array] | None:
     return counts, jnp.where(counts > 0, counts * logs, 0)
 
 
-def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
+def _leaves(name: str, value: Tree) -> list[tuple[str, Tree]]:
     return [
         (name + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(value)
     ]

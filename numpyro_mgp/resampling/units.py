@@ -46,6 +46,11 @@ class Units:
         return np.argsort(self.strata, kind="stable")
 
     @property
+    def ways(self) -> np.ndarray:
+        """Each unit's way: 0, or 1 for the second kind of two-way clusters."""
+        return np.zeros(self.count, int) if self.second is None else self.strata
+
+    @property
     def sample_size(self) -> int:
         """The independent units. Of two ways, the smaller sets the precision."""
         sizes = self.stratum_sizes

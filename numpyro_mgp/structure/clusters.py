@@ -1,6 +1,7 @@
 """The clusters of rows that are resampled: the user's, or those that random effects imply."""
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 
 import numpy as np
 
@@ -57,26 +58,23 @@ def implied_clusters(
 
     ``fixed`` has the clusters of the sites with fixed priors.
     """
-    for effect in effects:
-        if effect.obstacle:
-            return obstacle_error(effect)
+    if obstacles := [effect for effect in effects if effect.obstacle]:
+        alike = [effect for effect in obstacles if effect.obstacle == obstacles[0].obstacle]
+        return obstacle_error(obstacles[0]._replace(sites=_sites(alike)))
     own = [by_row(effect.labels, rows) for effect in effects]
     labels = joined(*own)
     counts = [
         len(np.unique(x[rows.of_term[e.labels >= 0]])) for e, x in zip(effects, own, strict=True)
     ]
-    coarsest, widest = min(zip(effects, own, strict=True), key=lambda pair: pair[1].max())
+    coarsest = effects[int(np.argmin([x.max() for x in own]))]
     # A cluster is nested if the cluster of some one effect spans it.
     spanned = np.any([sole_owners(labels, x, labels.max() + 1) >= 0 for x in own], 0)
     if not spanned.all():
-        other = next(e for e, x in zip(effects, own, strict=True) if _cuts(x, widest))
-        cause = f"Sites {_called(coarsest)} and {_called(other)} are crossed random effects."
-        return _crossed_error(
-            cause,
-            [coarsest.sites[0], other.sites[0]],
-            [coarsest.levels, other.levels],
-            _sites(effects),
-        )
+        pairs = combinations(sorted(zip(effects, own, strict=True), key=lambda x: x[0].levels), 2)
+        crossed = [(a, b) for (a, x), (b, y) in pairs if _cuts(x, y) and _cuts(y, x)]
+        first, second = max(crossed, key=lambda pair: pair[0].levels, default=effects[:2])
+        cause = f"Sites {_called(first)} and {_called(second)} are crossed random effects."
+        return _crossed_error(cause, {x.sites[0]: x.levels for x in (first, second)}, effects)
     touched = np.any([e.labels >= 0 for e in effects], 0)
     inside = labels[np.unique(rows.of_term[touched])]
     count = len(np.unique(inside))
@@ -97,8 +95,7 @@ def implied_clusters(
         levels, is_shared = clusters.max() + 1, np.bincount(clusters[clusters >= 0]).max() > 1
         if levels > count and is_shared and _cuts(by_row(clusters, rows), labels):
             cause = f"Site {_called(coarsest)} is a random effect, crossed with site '{name}'."
-            names = [name, coarsest.sites[0]]
-            return _crossed_error(cause, names, [levels, count], _sites(effects))
+            return _crossed_error(cause, {name: levels, coarsest.sites[0]: count}, effects)
     is_rows = count == len(inside)
     return labels, "" if is_rows else f"The groups are the levels of site {_called(coarsest)}."
 
@@ -143,15 +140,10 @@ def _sites(effects: Sequence[Effect]) -> list[str]:
     return [name for effect in effects for name in effect.sites]
 
 
-def _crossed_error(
-    cause: str, names: list[str], levels: list[int], random: list[str]
-) -> ModelError:
-    choices = {f"groups={quoted(names)}": "both are samples"}
-    for name, count in zip(names, levels, strict=True):
-        choices[f"groups={quoted(name)}"] = (
-            f"its {count} levels are the sample, and the other's are fixed"
-        )
-    choices[f"global_sites={quoted(random)}"] = (
-        "all the levels are fixed, and the rows are the sample"
-    )
+def _crossed_error(cause: str, levels: Mapping[str, int], effects: Sequence[Effect]) -> ModelError:
+    many = [name for name, count in levels.items() if count >= MIN_CLUSTERS]
+    choices = {f"groups={quoted(many)}": "both are samples"} if len(many) == 2 else {}
+    for name in many:
+        choices[f"groups={quoted(name)}"] = f"its {levels[name]} levels alone are a sample"
+    choices[f"global_sites={quoted(_sites(effects))}"] = "only the rows are a sample"
     return readings(f"{cause} No one set of `groups=` is independent.", choices)

@@ -1,29 +1,33 @@
 """The log density of a bag: the model's terms, each counted as often as its unit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import prod
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import lax
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.tracing.dependence import NOBODY
+from numpyro_mgp.compute.tracing.derivatives import Function
+from numpyro_mgp.compute.trees import Array
 from numpyro_mgp.model.probe import Probe, evaluate
-from numpyro_mgp.model.traced import without_nan
-from numpyro_mgp.resampling.units import Units, spread
+from numpyro_mgp.resampling.units import spread
+from numpyro_mgp.structure.counted import Counted
 from numpyro_mgp.structure.owners import Structure
 
+BySite: TypeAlias = Mapping[str, Array]
+ValueAndGrad: TypeAlias = tuple[jax.Array, jax.Array]
+# `jax.value_and_grad`, or its like in forward mode.
+Differentiate: TypeAlias = Callable[[Function], Callable[[jax.Array], ValueAndGrad]]
 
-def weighted_sum(
-    terms: dict[str, jax.Array], weights: dict[str, Any], baseline: dict[str, Any]
-) -> jax.Array:
+
+def weighted_sum(terms: dict[str, jax.Array], weights: BySite, baseline: BySite) -> jax.Array:
     """Sum the terms, less a baseline that keeps a float32 sum of many rows precise."""
     total = jnp.zeros(())
     for name, values in terms.items():
@@ -47,15 +51,15 @@ class Density:
     """A weighted log density in which all parameters are global."""
 
     terms: Program
-    weights: dict[str, Any]
-    baseline: dict[str, Any]
+    weights: BySite
+    baseline: BySite
 
     BY_BAG = ("weights",)
 
     def __call__(self, position: jax.Array) -> jax.Array:
         return weighted_sum(self.terms(position), self.weights, self.baseline)
 
-    def value_and_grad(self, position: jax.Array, differentiate: Any) -> Any:
+    def value_and_grad(self, position: jax.Array, differentiate: Differentiate) -> ValueAndGrad:
         return differentiate(self)(position)
 
 
@@ -70,16 +74,16 @@ class LayeredDensity:
     """
 
     terms: Program
-    weights: dict[str, Any]
-    baseline: dict[str, Any]
-    layers: tuple[dict[str, Any], ...]  # for each way, how often each term's unit was drawn
-    copies: Any  # of each parameter
-    way: Any  # of each parameter's unit, or NOBODY if it is global
-    reference: Any  # a finite stand-in for the copies that a layer lacks
+    weights: BySite
+    baseline: BySite
+    layers: tuple[BySite, ...]  # for each way, how often each term's unit was drawn
+    copies: Array  # of each parameter
+    way: Array  # of each parameter's unit, or NOBODY if it is global
+    reference: Array  # a finite stand-in for the copies that a layer lacks
 
     BY_BAG = ("weights", "layers", "copies")
 
-    def value_and_grad(self, position: jax.Array, differentiate: Any) -> Any:
+    def value_and_grad(self, position: jax.Array, differentiate: Differentiate) -> ValueAndGrad:
         first = jnp.cumsum(self.copies) - self.copies
         depths = [
             jnp.max(jnp.array([x.max() for x in way.values()])).astype(int) for way in self.layers
@@ -96,61 +100,10 @@ class LayeredDensity:
             }
             return weighted_sum(terms, weights, self.baseline)
 
-        def add(k: jax.Array, totals: Any) -> Any:
+        def add(k: jax.Array, totals: ValueAndGrad) -> ValueAndGrad:
             return jax.tree.map(jnp.add, totals, differentiate(lambda x: layer(k, x))(position))
 
         return lax.fori_loop(0, prod(depths), add, (jnp.zeros(()), jnp.zeros_like(position)))
-
-
-@dataclass(frozen=True)
-class Counted:
-    """The terms that a bag weights: the model's own, but with trials split by their outcome."""
-
-    probe: Probe
-    structure: Structure | None  # None if the data will not be resampled
-
-    @cached_property
-    def program(self) -> Program:
-        model = self.probe.model
-        if self.structure is None or not (names := self.structure.trial_sites):
-            return model.terms
-        return without_nan(
-            model.program.select(lambda t: t["terms"] | {k: t["trials"][k][1] for k in names})
-        )
-
-    @cached_property
-    def owners(self) -> list[np.ndarray]:
-        """For each way of the units, each term's unit in it, or NOBODY."""
-        if (structure := self.structure) is None:
-            return [np.full(len(self.probe.values), NOBODY)]
-        units, owners = structure.units, structure.term_owners
-        if units.second is not None:
-            second = spread(units.second, structure.rows.of_term, NOBODY)
-            is_second = (owners >= 0) & (_ways(units)[owners] == 1)  # the priors of its latents
-            return [np.where(is_second, NOBODY, owners), np.where(is_second, owners, second)]
-        by_site = self.probe.split(owners)
-        for name in structure.trial_sites:
-            first = by_site[name][..., None]
-            by_site[name] = np.where(
-                first < 0, NOBODY, first + np.arange(self._shapes[name].shape[-1])
-            )
-        return [np.concatenate([x.ravel() for x in by_site.values()])]
-
-    def by_site(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        """Arrange the last axis, which has a value for each term."""
-        vector, stop = vector.astype(float_dtype()), 0
-        return {
-            name: vector[..., stop : (stop := stop + x.size)].reshape(vector.shape[:-1] + x.shape)
-            for name, x in self._shapes.items()
-        }
-
-    @cached_property
-    def _shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return self.program.shapes
-
-
-def _ways(units: Units) -> np.ndarray:
-    return np.zeros(units.count, int) if units.second is None else units.strata
 
 
 @dataclass(frozen=True)
@@ -158,7 +111,7 @@ class Densities:
     """Makes the density of any bag. All have one shape, and so share their programs."""
 
     counted: Counted
-    baseline: dict[str, Any]
+    baseline: BySite
     reference: np.ndarray
     rates: Mapping[str, float]  # that multiply some sites' terms
 
@@ -228,7 +181,7 @@ class Densities:
         ways = (
             self.owners
             if self.structure is None
-            else spread(_ways(self.structure.units), self.owners, NOBODY)
+            else spread(self.structure.units.ways, self.owners, NOBODY)
         )
         copied = np.unique(ways[ways >= 0])
         return copied.tolist(), np.where(ways < 0, NOBODY, np.searchsorted(copied, ways)).astype(
@@ -238,22 +191,3 @@ class Densities:
     def _by_site(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         sites, by_site = self.probe.model.sites, self.counted.by_site(vector)
         return {k: x for k, x in by_site.items() if self.layered or sites[k].kind != "latent"}
-
-
-def within_weights(structure: Structure, rng: np.random.Generator) -> np.ndarray:
-    """A weight for each term, from a Bayesian bootstrap of each unit's own data.
-
-    That is of its rows or, if it is one row of a wide table, of each site's values in that row.
-    """
-    rows, units, is_data = structure.rows, structure.units, structure.rows.of_term >= 0
-    row = rows.of_term[is_data]
-    pools, gaps = units.of_row[row], rng.standard_exponential(rows.count)[row]
-    if units.kind == "rows":
-        sizes = [at.stop - at.start for at in structure.probe.slices.values()]
-        pools = pd.factorize(
-            np.repeat(np.arange(len(sizes)), sizes)[is_data] * units.count + pools
-        )[0]
-        gaps = rng.standard_exponential(len(row))
-    weights = np.ones(len(is_data))
-    weights[is_data] = gaps * np.bincount(pools)[pools] / np.bincount(pools, gaps)[pools]
-    return weights

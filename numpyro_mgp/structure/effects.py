@@ -99,7 +99,7 @@ class Reach:
             priors = model.dependence.take(~self.is_data).matrix[:, own]
             whole = _components(sparse.vstack([served, priors], format="csr"))[: len(labels)]
             if (whole := _renumbered(np.where(labels < 0, NOBODY, whole))).max():
-                return Effect(names, whole[pattern])
+                return Effect(names, self._with_parents(names, whole[pattern]))
             return Effect(names, labels[pattern], "linked")
         if _is_paired(served):
             labels[labels >= 0] = served.indices[served.indptr[:-1][labels >= 0]]
@@ -111,6 +111,16 @@ class Reach:
             if moved := self._unseen_levels(names[0]):
                 return Effect(names, np.select(moved, [0, 1], NOBODY), "opaque")
         return None
+
+    def _with_parents(self, names: list[str], labels: np.ndarray) -> np.ndarray:
+        """Add the data on what one cluster's prior alone reads, such as its true covariate."""
+        if (labels[self.is_data] >= 0).all():
+            return labels
+        whole, own = self.probe.model.dependence, self.probe.model.mask_of(names)
+        priors = whole.output_owners(np.where(own, self.dependence.input_owners(labels), NOBODY))
+        parents = whole.input_owners(np.where(self.is_data, NOBODY, priors))
+        found = self.dependence.output_owners(np.maximum(parents, NOBODY))
+        return np.where(labels >= 0, labels, np.maximum(found, NOBODY))
 
     def _unseen_levels(self, name: str) -> list[np.ndarray]:
         """The terms that a site's first and last values move, if the analysis wrongly joins them.

@@ -1,7 +1,7 @@
 """How hard the prior, and each unit of the data, pull on the global parameters."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +11,9 @@ from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.compute.tracing.derivatives import push_forward
 from numpyro_mgp.compute.trees import Tree
+from numpyro_mgp.jobs.draws import Attrs
 from numpyro_mgp.model.probe import flat_terms
-from numpyro_mgp.structure.density import Counted
+from numpyro_mgp.structure.counted import Counted
 from numpyro_mgp.structure.owners import Structure
 
 _BATCH = 250
@@ -22,7 +23,7 @@ class PriorPull(NamedTuple):
     """The log prior's curvature in z, where the global parameters are centre + root @ z."""
 
     curvature: np.ndarray
-    attrs: dict[str, Any]
+    attrs: Attrs
 
 
 def prior_pull(structure: Structure, centre: np.ndarray, root: np.ndarray) -> PriorPull:
@@ -76,7 +77,7 @@ def _summed_slopes(
 ) -> Tree:
     flat = partial(flat_terms, terms)
 
-    def add(total: jax.Array, draw: Any) -> Any:
+    def add(total: jax.Array, draw: Tree) -> Tree:
         slopes = push_forward(terms, flat, draw[0], tangents)
         return total + draw[1] * slopes, slopes.sum(1)
 

@@ -13,7 +13,8 @@ from numpyro_mgp.structure import clusters, counts
 from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.doubts import listed, quoted
 from numpyro_mgp.structure.effects import Effect, Reach
-from numpyro_mgp.structure.rows import RowFinder, Rows, one_row_error
+from numpyro_mgp.structure.hints import Hints
+from numpyro_mgp.structure.rows import Rows, find_rows, one_row_error
 from numpyro_mgp.structure.scales import Prior
 
 
@@ -39,7 +40,7 @@ class UnitFinder:
             if is_long or not priors[effect.sites[0]].tentative:
                 hints.append(effect.labels)
         lengths = [len(x) for _, x in codes.arrays][: max(len(codes.ways), 1)]
-        rows = RowFinder(self.observed, hints, lengths, self.doubts, self.notes).find()
+        rows = find_rows(Hints(self.observed, hints, lengths, self.doubts, self.notes))
 
         def by_row(way: int, labels: np.ndarray | str) -> np.ndarray:
             if isinstance(labels, str):  # the levels of two sites are never the same people
@@ -61,7 +62,7 @@ class UnitFinder:
         if codes.ways:
             self._check_given(rows, units)
         elif not ways:
-            self._note_fixed(rows)
+            self._note_finer_or_coarser(rows)
         return units, ()
 
     def _implied(self, rows: Rows) -> tuple[np.ndarray, ...]:
@@ -90,8 +91,14 @@ class UnitFinder:
             return None
         return counts.find_table(observed, rows, None if given is True else given)
 
-    def _note_fixed(self, rows: Rows) -> None:
-        for name, labels in self.fixed.items():
+    def _note_finer_or_coarser(self, rows: Rows) -> None:
+        """Say what else a user may mean, where the rows are resampled."""
+        if any(counts.trial_counts(self.observed, name) is not None for name in rows.sites):
+            self.notes.append(
+                "Each row holds several trials, which need not be independent. If they are, "
+                "`frequencies=True` resamples them."
+            )
+        for name, labels in {x.tobytes(): (k, x) for k, x in self.fixed.items()}.values():
             levels, served = labels.max() + 1, len(np.unique(rows.of_term[labels >= 0]))
             if served > levels and clusters.by_row(labels, rows).max():
                 self.notes.append(

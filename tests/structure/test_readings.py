@@ -114,6 +114,22 @@ def correlated_prior():
     observe(u[GROUP, TIME % 2])
 
 
+def covariate_with_error(by_row=False):
+    true, index = real("true", G), np.arange(G) if by_row else GROUP
+    sample("w", dist.Normal(true), obs=np.sort(X[:G]))
+    u = sample("u", dist.Normal(real("b") * true, positive("tau")))
+    observe(u[index], np.sort(Y[: len(index)]))
+
+
+def named_by_a_tracer():
+    mu = real("mu")
+    scan(
+        lambda _, t: (None, sample(f"y_{t}", dist.Normal(mu), obs=jnp.asarray(Y)[t])),
+        None,
+        jnp.arange(N),
+    )
+
+
 def beta_outcome():
     p, size = sample("p", dist.Beta(2, 2).expand([G]))[GROUP], positive("size")
     sample("y", dist.Beta(p * size, (1 - p) * size), obs=jax.nn.sigmoid(Y))
@@ -156,6 +172,8 @@ ONE_READING = {
     "unequal loop": (unequal_loop, 10),
     "walks within groups": (walks_within_groups, G),
     "correlated prior": (correlated_prior, G),
+    "group covariate with error": (covariate_with_error, G),
+    "both with error": (lambda: covariate_with_error(True), G),
     "two plates": (two_plates, 2 * N),
     "equal lengths": (two_outcomes, N),
     "one plate": (one_plate, N),
@@ -248,8 +266,9 @@ def test_a_model_with_no_scheme_is_refused_with_a_remedy_that_works(name):
     assert mgp.describe(mgp.bag(model, **eval(f"dict({option})"))).unit == "rows"
 
 
-def test_a_series_in_a_loop_is_a_series():
-    assert "block_size" in mgp.describe(autoregression_in_a_loop).notes[-1]
+@pytest.mark.parametrize("model", [autoregression_in_a_loop, named_by_a_tracer])
+def test_a_series_in_a_loop_is_a_series(model):
+    assert "block_size" in mgp.describe(model).notes[-1]
 
 
 def test_columns_of_one_table_share_their_rows():
