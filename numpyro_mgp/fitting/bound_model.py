@@ -39,7 +39,8 @@ class BoundModel:
     @cached_property
     def structure(self) -> Structure:
         request = self.request
-        structure = find_structure(self.observed, request.design, request.global_sites)
+        design = request.design or request.reading
+        structure = find_structure(self.observed, design, request.global_sites)
         if structure.doubt and (request.design or request.functionals):
             raise structure.doubt
         units = structure.units

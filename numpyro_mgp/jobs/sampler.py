@@ -22,6 +22,7 @@ class Request:
     record_paths: bool = False
     learning_rate: float = 1.0
     design: Design | None = None  # None unless the data will be resampled
+    reading: Design | None = None  # that of a bagged twin, so that both find the same rows
     data_sites: DataSites = None
     global_sites: Sequence[str] = ()
 

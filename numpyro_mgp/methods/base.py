@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
@@ -17,7 +17,7 @@ from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs import Job, Tasks
 from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.sampler import Request, Sampler
-from numpyro_mgp.resampling.design import DataSites
+from numpyro_mgp.resampling.design import DataSites, Design
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -64,9 +64,13 @@ class Method(ABC):
         draws = self.sample(Seed.from_key(rng_key), args, kwargs)
         return to_inference_data(draws, gcd(self.num_samples, 4), self.coords, self.dims)
 
-    @precise
     def sample(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
-        sampler = self.bind(self.request(), args, kwargs)
+        return self.sample_as(None, seed, args, kwargs)
+
+    @precise
+    def sample_as(self, reading: Design | None, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
+        """With the rows and the local latents that this design gives."""
+        sampler = self.bind(replace(self.request(), reading=reading), args, kwargs)
         job = Job(seed, None, self.num_samples, Tasks(self.progress_bar))
         sampler = sampler.for_job(job)
         check_labels(sampler, self.coords, self.dims)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,12 +63,13 @@ class Comparison:
         fits = {"BayesBag": self._labelled(draws["BayesBag"])}
         bagged = _in_own_folder(replace(self.bayes_bag, method=self.martingale))
         failures: dict[str, Exception] = {}
-        for name, method in (("Bayes", bayes), ("bMGP", bagged), ("MGP", self.martingale)):
+        plain, martingale = (partial(x.sample_as, bagged.design) for x in (bayes, self.martingale))
+        for name, sample in (("Bayes", plain), ("bMGP", bagged.sample), ("MGP", martingale)):
             if self.fallback and "bMGP" in failures:  # one engine for both keeps them comparable
                 failures[name] = failures["bMGP"]
                 continue
             try:
-                draws[name] = method.sample(seed, args, kwargs)
+                draws[name] = sample(seed, args, kwargs)
                 fits[name] = self._labelled(draws[name])
             except Warning:  # the user has asked for these to be raised
                 raise

@@ -107,11 +107,9 @@ def find_structure(
     owners = spread(units.of_row, rows.of_term, NOBODY)
     if (local >= 0).any():
         owners, local = with_priors(reach, owners, local, global_sites)
-    doubts = (
-        observed.doubt(),
-        *finder.doubts,
-        lone_cluster_error(reach, rows, units, [*priors, *global_sites]),
-        None if priors else unshared_error(reach, units, local),
-    )
+    doubts = [observed.doubt(), *finder.doubts]
+    if design is not None:
+        doubts.append(lone_cluster_error(reach, rows, units, [*priors, *global_sites]))
+        doubts.append(None if priors else unshared_error(reach, units, local))
     doubt, units = next(filter(None, doubts), None), units.noted(*finder.notes)
     return Structure(observed, rows, units, priors, random, local, owners, trial_sites, doubt)

@@ -53,7 +53,7 @@ class UnitFinder:
         """The units, and the sites whose trials they are."""
         codes.check(rows.present)
         ways = codes.ways or self._implied(rows)
-        if is_resampled and not ways and (table := self._table(rows, codes)):
+        if not ways and (table := self._table(rows, codes, is_resampled)):
             strata = rows.samples if codes.strata is None else codes.strata
             return table_units(table.counts, strata), table.trial_sites
         if rows.present.sum() < 2:
@@ -79,12 +79,12 @@ class UnitFinder:
         self.notes.extend(filter(None, found[1:]))
         return found[:1]
 
-    def _table(self, rows: Rows, codes: Codes) -> counts.Table | None:
+    def _table(self, rows: Rows, codes: Codes, is_resampled: bool) -> counts.Table | None:
         given, observed = codes.frequencies, self.observed
         if given is None and not codes.block_size:
             found = counts.count_doubt(observed, rows) or counts.too_few_rows(observed, rows)
             if isinstance(found, ModelError):
-                self.doubts.append(found)
+                self.doubts.extend([found] * is_resampled)
             elif given := found:
                 self.notes.append("The model has a parameter for each row, so only trials vary.")
         if given is None or given is False:

@@ -147,3 +147,17 @@ def test_sorted_samples_in_separate_plates_give_welchs_variance(rng):
 
     samples = np.sort(rng.normal(size=(2, 100)))
     assert_sandwich(mgp.Sandwich(model).run(KEY, *samples), "gap", samples.var(1).sum() / 100)
+
+
+def test_all_four_fits_take_the_rows_that_groups_choose(rng):
+    def model(y):
+        mu = sample("mu", dist.Normal(0, 100))
+        with numpyro.plate("person", 200), numpyro.plate("month", 12):
+            sample("y", dist.Normal(mu, 1), obs=y)
+
+    y = rng.normal(size=200) + rng.normal(size=(12, 200))
+    fits = mgp.compare(model, functional=mgp.functionals.mean(), groups="person").run(KEY, y)
+    for method, fit in fits.items():
+        variance = 1 / y.size + y.mean(0).var() / 200 * (method in ("BayesBag", "bMGP"))
+        assert_moments(batches(fit, "mu"), y.mean(), variance)
+    assert len(fits) == 4
