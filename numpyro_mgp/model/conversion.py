@@ -70,7 +70,8 @@ def _explained(call: Call, errors: list[Exception]) -> Exception:
     for kind in (AmbiguityError, ModelError | DataError):
         if known := [error for error in errors if isinstance(error, kind)]:
             return known[0]
-    error = errors[0]
+    # A converted frame lacks its columns as attributes, which says nothing of the real fault.
+    error = next((x for x in errors if not isinstance(x, AttributeError)), errors[0])
     cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
     given = as_arrays(call.arguments, lambda frame: frame)
     shapes = {name: x.shape for name, x in given.items() if hasattr(x, "shape")}

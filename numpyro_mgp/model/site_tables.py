@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.model import supports
+from numpyro_mgp.model.numpyro_internals import fields_of
 from numpyro_mgp.model.sites import (
     Message,
     Site,
@@ -84,9 +85,7 @@ def site_tables(
         else:
             tables["outcomes"][name] = value = jnp.asarray(msg["value"])
             tables["supported"][name] = jnp.asarray(site.base.support(value))
-            tables["parameters"][name] = [
-                x for x in jax.tree.leaves(site.base) if isinstance(x, jax.Array)
-            ]
+            tables["parameters"][name] = _arrays_in(site.base)
             if site.scale is not None:
                 tables["scales"][name] = jnp.asarray(site.scale)
             if (trials := _trials(site)) is not None:
@@ -108,6 +107,15 @@ def site_tables(
             support=supports.name_of(site.base.support),
         )
     return tables
+
+
+def _arrays_in(node: Tree) -> list[jax.Array]:
+    """By name, since NumPyro's own order of a distribution's fields differs between processes."""
+    if isinstance(node, dist.Distribution):
+        return [x for _, field in sorted(fields_of(node).items()) for x in _arrays_in(field)]
+    parts = jax.tree.leaves(node, lambda x: isinstance(x, dist.Distribution))
+    nested = (x for part in parts if isinstance(part, dist.Distribution) for x in _arrays_in(part))
+    return [*(x for x in parts if isinstance(x, jax.Array)), *nested]
 
 
 def _trials(site: Site) -> tuple[jax.Array, jax.Array] | None:

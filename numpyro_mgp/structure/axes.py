@@ -66,16 +66,18 @@ class AxisFinder:
     def _outcome_axes(self, name: str, axes: list[int]) -> list[int]:
         """Those whose entries have parameters of their own, with fixed priors.
 
-        They are different outcomes, or fixed effects. But if the model declares every axis as a
-        plate and has parameters that all terms share, the entries may as well be a sample.
+        They are different outcomes, or fixed effects. But if they share other parameters, and
+        are the most numerous or every axis is a plate, the entries may as well be a sample.
         """
         probe = self.hints.observed.probe
         terms, found = probe.model.dependence.take(probe.slices[name]), []
+        shape = probe.model.sites[name].shape
         declared = set(axes) <= set(probe.model.sites[name].plates)
         for axis in axes:
             owners = terms.input_owners(self.hints.index(name, (axis,)).ravel())
-            private = len(np.unique(owners[owners >= 0])) > probe.model.sites[name].shape[axis] / 2
-            if private and not (declared and (owners == SEVERAL).any()):
+            private = len(np.unique(owners[owners >= 0])) > shape[axis] / 2
+            is_longest = shape[axis] == max(shape[other] for other in axes)
+            if private and not ((declared or is_longest) and (owners == SEVERAL).any()):
                 found.append(axis)
         return found
 

@@ -99,14 +99,23 @@ class ObservedSites:
             return False
         read = model.dependence.moving(self.probe.slices[name])
         of_data = read.any() and model.dependence.moving(self.is_data)[read].all()
-        return bool(of_data) and not self._reads_flat(name)
+        return bool(of_data) and not self._reads_flat(name) and not self._is_even(name, read)
+
+    def _is_even(self, name: str, read: np.ndarray) -> bool:
+        """Whether a site ignores the sign of what it reads, as a penalty does and data do not."""
+        probe, model, at = self.probe, self.probe.model, self.probe.slices[name]
+        signed = read & model.mask_of(k for k in model.latents if model.sites[k].support == "real")
+        mirrored = probe.at(np.where(signed, -probe.position, probe.position))
+        return bool(signed.any()) and np.array_equal(mirrored.values[at], probe.values[at])
 
     def _size(self, name: str) -> int:
         return int(np.prod(self.probe.model.sites[name].shape))
 
     def _inferred(self) -> list[str]:
         outcomes = self.probe.model.outcomes
-        many = [name for name in self.constants if self._size(name) > 1 and self._has_rows(name)]
+        several = [name for name in self.constants if self._size(name) > 1]
+        # Failing any site with a column of data, one for each group may read the rows' data.
+        many = list(filter(self._has_rows, several)) or [k for k in several if self.arrays[k]]
         given = [name for name in many if name in outcomes and outcomes[name].size > 1]
         largest = max(given or many, key=self._size, default="")
         data = [name for name in many if not self._is_prior(name, largest, many)]

@@ -35,7 +35,13 @@ class Description:
     @classmethod
     def of(cls, structure: Structure) -> "Description":
         model, units, local = (structure.probe.model, structure.units, structure.local_sites)
-        data = structure.rows.sites
+        # A site that reads a local latent is copied with its unit, whatever it states.
+        owned = structure.probe.split(structure.term_owners >= 0)
+        data = [
+            name
+            for name in model.names("observed", "factor")
+            if name in structure.rows.sites or (name in model.outcomes and owned[name].any())
+        ]
         notes = list(units.notes)
         if masked := int((units.of_row < 0).sum()):
             notes.append(f"{masked} rows are masked or empty, and are not resampled.")

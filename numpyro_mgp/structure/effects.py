@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from numpyro_mgp.compute.tracing import Program
-from numpyro_mgp.compute.tracing.dependence import NOBODY, Dependence
+from numpyro_mgp.compute.tracing.dependence import NOBODY, Dependence, sole_owners
 from numpyro_mgp.model.probe import Probe
 from numpyro_mgp.structure.doubts import MIN_CLUSTERS
 from numpyro_mgp.structure.scales import Prior, site_variables
@@ -72,7 +72,34 @@ class Reach:
         for names in loops.values():
             effect = self._effect(names) if len(names) >= MIN_CLUSTERS else None
             found += [effect] if effect and effect.levels >= MIN_CLUSTERS else []
-        return found
+        alike = defaultdict(list)
+        for effect in found:
+            site = self.probe.model.sites[effect.sites[0]]
+            is_plain = len(effect.sites) == 1 and not effect.obstacle
+            alike[(site.shape, *site.plates.values()) if is_plain else effect.sites[0]].append(
+                effect
+            )
+        return [effect for effects in alike.values() for effect in self._paired(effects)]
+
+    def _paired(self, effects: list[Effect]) -> list[Effect]:
+        """Join like sites that serve different outcomes, level by level, as the same subjects'.
+
+        That is right too if they are different subjects. Many such sites are a loop's.
+        """
+        touched = np.array([effect.labels >= 0 for effect in effects])
+        if not 1 < len(effects) < MIN_CLUSTERS or touched.sum(0).max() > 1:
+            return effects
+        latents = self.probe.model.latents
+        own = [self.dependence.input_owners(x.labels)[latents[x.sites[0]].index] for x in effects]
+        if len({len(x) for x in own}) > 1:
+            return effects
+        common, labels = joined(*(x.clip(NOBODY) for x in own)), np.full(touched.shape[1], NOBODY)
+        for effect, levels, terms in zip(effects, own, touched, strict=True):
+            renamed = sole_owners(levels[levels >= 0], common[levels >= 0], effect.levels)
+            if renamed.min() < 0:
+                return effects
+            labels[terms] = renamed[effect.labels[terms]]
+        return [Effect([effect.sites[0] for effect in effects], labels)]
 
     def fixed_effects(self, others: Collection[str]) -> dict[str, np.ndarray]:
         """The clusters of the sites, ``others`` aside, that have enough levels to be a sample."""
@@ -99,7 +126,9 @@ class Reach:
             priors = model.dependence.take(~self.is_data).matrix[:, own]
             whole = _components(sparse.vstack([served, priors], format="csr"))[: len(labels)]
             if (whole := _renumbered(np.where(labels < 0, NOBODY, whole))).max():
-                return Effect(names, self._with_parents(names, whole[pattern]))
+                return Effect(
+                    names, self._with_parents(names, self._with_idle(names, whole[pattern]))
+                )
             return Effect(names, labels[pattern], "linked")
         if _is_paired(served):
             labels[labels >= 0] = served.indices[served.indptr[:-1][labels >= 0]]
@@ -111,6 +140,22 @@ class Reach:
             if moved := self._unseen_levels(names[0]):
                 return Effect(names, np.select(moved, [0, 1], NOBODY), "opaque")
         return None
+
+    def _with_idle(self, names: list[str], labels: np.ndarray) -> np.ndarray:
+        """Add the terms that pick a level and then multiply it by zero, as a slope's baseline does.
+
+        If they all pick one level, that is only a placeholder, as for an unclustered control arm.
+        """
+        if not (idle := self.is_data & (labels < 0)).any():
+            return labels
+        picked = self._picked.take(self.is_data)
+        served = picked.matrix[:, np.flatnonzero(self.probe.model.mask_of(names))]
+        levels = _placed(_components(served)[picked.pattern], self.is_data)
+        return joined(labels, levels) if len(set(levels[idle]) - {NOBODY}) > 1 else labels
+
+    @cached_property
+    def _picked(self) -> Dependence:
+        return Dependence.of(self.probe.model.terms, sees_zeros=False)
 
     def _with_parents(self, names: list[str], labels: np.ndarray) -> np.ndarray:
         """Add the data on what one cluster's prior alone reads, such as its true covariate."""

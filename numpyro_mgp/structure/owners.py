@@ -20,7 +20,7 @@ from numpyro_mgp.structure.local_sites import (
     with_priors,
 )
 from numpyro_mgp.structure.rows import Rows, one_row_error
-from numpyro_mgp.structure.scales import Prior, learnt_priors, priors_in_disguise
+from numpyro_mgp.structure.scales import Prior, learnt_priors, packed_error, priors_in_disguise
 from numpyro_mgp.structure.series import find_feedback, find_series
 from numpyro_mgp.structure.unit_finder import UnitFinder
 
@@ -109,6 +109,7 @@ def find_structure(
         owners, local = with_priors(reach, owners, local, global_sites)
     doubts = [observed.doubt(), *finder.doubts]
     if design is not None:
+        doubts.append(packed_error(model, global_sites))
         doubts.append(lone_cluster_error(reach, rows, units, [*priors, *global_sites]))
         doubts.append(None if priors else unshared_error(reach, units, local))
     doubt, units = next(filter(None, doubts), None), units.noted(*finder.notes)

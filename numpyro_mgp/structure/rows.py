@@ -56,11 +56,24 @@ def find_rows(hints: Hints) -> Rows:
             of_term[probe.slices[name]] = rows.ravel()
         strata.append(np.full(length, number if length > 1 else NOBODY))
         offset += length
-    # Factors beside an outcome are its censored rows. Which rows are censored is random,
-    # so they are resampled with the rest and not as a separate sample.
-    pooled = any(name not in model.outcomes for name in names)
-    labels = pd.factorize(np.concatenate(strata) * (not pooled))[0]
+    labels = pd.factorize(np.concatenate(strata) * _have_fixed_sizes(hints, samples))[0]
     return Rows({name: sites[name] for name in names}, labels, of_term)
+
+
+def _have_fixed_sizes(hints: Hints, samples: list[list[str]]) -> bool:
+    """Whether separate samples are arms, and not one sample that its outcomes have split.
+
+    Censored rows, in a `factor` or another family, have the parameters of the others. How many
+    they are is random. Resampling all rows together is right for arms too, if less precise.
+    """
+    model, probe = hints.model, hints.observed.probe
+    firsts = [sample[0] for sample in samples]
+    if len(samples) == 1 or any(k not in model.outcomes for sample in samples for k in sample):
+        return False
+    read = [model.dependence.moving(probe.select(sample)) for sample in samples]
+    sites = {tuple(mask[at.index].any() for at in model.latents.values()) for mask in read}
+    is_mixed = len({model.sites[name].family for name in firsts}) > 1
+    return len({mask.tobytes() for mask in read}) > 1 and not (len(sites) == 1 and is_mixed)
 
 
 def one_row_error(observed: ObservedSites) -> ValueError:

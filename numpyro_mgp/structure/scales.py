@@ -5,17 +5,18 @@ program then scales or shifts its values by fewer latents, which all of those va
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_mgp.compute.tracing.graph import Graph, Op
 from numpyro_mgp.compute.tracing.movement import MOVES
+from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.traced import TracedModel
 from numpyro_mgp.structure.constants import columns
 from numpyro_mgp.structure.data_sites import ObservedSites
-from numpyro_mgp.structure.doubts import MIN_CLUSTERS
+from numpyro_mgp.structure.doubts import MIN_CLUSTERS, quoted
 
 _PICKS = {"gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "select_n"}
 _LINEAR = {*MOVES, *_PICKS, "convert_element_type", "neg", "reduce_sum", "cumsum"}
@@ -51,7 +52,7 @@ class _Meeting(NamedTuple):
 def learnt_priors(model: TracedModel, data_sites: Collection[str]) -> dict[str, Prior]:
     """By site. A scalar is listed too, as it may be one of many effects written in a loop."""
     graph = model.terms.graph
-    flows = _flows(model, graph)
+    flows = _flows(graph, site_variables(model))
     outputs = dict(zip(model.terms.shapes, graph.outputs, strict=True))
     sizes = {name: at.index.stop - at.index.start for name, at in model.latents.items()}
     to_data = [outputs[name] for name in data_sites]
@@ -64,7 +65,42 @@ def learnt_priors(model: TracedModel, data_sites: Collection[str]) -> dict[str, 
         own = name if name in sizes else max(sorted(read), key=sizes.__getitem__)
         if read - {own} or (model.sites[own].in_scan and sizes[own] > 1):
             found[own] = Prior(read - {own})
-    return {name: found[name] for name in model.names("latent") if name in found}
+    scaled = [
+        x.op
+        for x in _meetings(graph.ops, flows)
+        if x.values.sites & found.keys() and x.op.primitive.name not in _SUMS
+    ]
+    direct = _sites_without(scaled, graph.ops, flows, to_data)
+    # A prior in units of the noise, as a conjugate one is, learns nothing from the values.
+    noise = [{k} for k in direct if sizes[k] == 1 and model.sites[k].support == "positive"]
+    return {
+        k: found[k] for k in model.names("latent") if k in found and found[k].parents not in noise
+    }
+
+
+def packed_error(model: TracedModel, skipped: Collection[str]) -> ModelError | None:
+    """The error for one vector that holds both some effects and the scale that multiplies them."""
+    graph = model.terms.graph
+    sites = {v: name for v, name in site_variables(model).items() if name not in skipped}
+    parts = {
+        op.outputs[0]: op
+        for op in graph.ops
+        if op.primitive.name == "slice" and op.inputs[0] in sites
+    }
+    flows = _flows(graph, {v: str(op.inputs) + str(op.params) for v, op in parts.items()})
+    owners = {k: sites[op.inputs[0]] for v, op in parts.items() for k in flows[v].sites}
+    for op, values, shared in _meetings(graph.ops, flows):
+        is_scale = (
+            op.primitive.name in _PRODUCTS and values.linear and not (values.mixed or shared.mixed)
+        )
+        names = {owners[part] for part in values.sites | shared.sites}
+        if is_scale and len(names) == 1 and values.size >= MIN_CLUSTERS * shared.size:
+            return ModelError(
+                f"Site '{min(names)}' holds both some values and their scale, so those cannot be "
+                "told apart as local and global. Give each a site of its own. If the values are "
+                f"coefficients, and not random effects, pass `global_sites={quoted(list(names))}`."
+            )
+    return None
 
 
 def priors_in_disguise(
@@ -146,7 +182,7 @@ def _non_centred(
             yield from ((name, Prior(parents, not is_scale)) for name in names)
 
 
-def _meetings(ops: list[Op], flows: Mapping[int, _Flow]) -> Iterator[_Meeting]:
+def _meetings(ops: Sequence[Op], flows: Mapping[int, _Flow]) -> Iterator[_Meeting]:
     """Where values made from some latents are combined with values made from others."""
     for op in ops:
         operands = [flows[v] for v in op.inputs if v in flows]
@@ -159,7 +195,7 @@ def _meetings(ops: list[Op], flows: Mapping[int, _Flow]) -> Iterator[_Meeting]:
 
 
 def _sites_without(
-    cuts: list[Op], ops: list[Op], flows: Mapping[int, _Flow], outputs: list[int]
+    cuts: list[Op], ops: Sequence[Op], flows: Mapping[int, _Flow], outputs: list[int]
 ) -> set[str]:
     """The sites that still reach the outputs when some operations are taken out."""
     cut, used = {v for op in cuts for v in op.outputs}, set(outputs)
@@ -172,10 +208,8 @@ def _sites_without(
     return sites
 
 
-def _flows(model: TracedModel, graph: Graph) -> dict[int, _Flow]:
-    flows = {
-        v: _Flow(frozenset([k]), graph.avals[v].size) for v, k in site_variables(model).items()
-    }
+def _flows(graph: Graph, sources: Mapping[int, str]) -> dict[int, _Flow]:
+    flows = {v: _Flow(frozenset([k]), graph.avals[v].size) for v, k in sources.items()}
     scalars = {v for v in (*graph.literals, *graph.data) if graph.avals[v].size == 1}
     for op in graph.ops:
         size = graph.avals[op.outputs[0]].size

@@ -46,6 +46,13 @@ def lags_along(observed: ObservedSites, name: str, axis: int) -> bool:
     model, arrays = observed.probe.model, observed.arrays[name]
     shape, first = model.sites[name].shape, slice(_ROWS_COMPARED)
     length, outcome = shape[axis], model.outcomes.get(name)
+    # What a mask hides is padding, which may repeat anything.
+    hidden = ~model.mask(name)
+    arrays = (
+        [np.where(hidden, np.nan, x) if x.shape == shape else x for x in arrays]
+        if hidden.any()
+        else arrays
+    )
     if outcome is not None and outcome.shape == shape and len(shape) > 1:
         # Several series side by side, whose lags are arrays of their own shape.
         y, *others = (_time_first(x, axis) for x in (outcome, *arrays) if x.shape == shape)
@@ -57,7 +64,8 @@ def lags_along(observed: ObservedSites, name: str, axis: int) -> bool:
     inputs = columns(arrays, length, first)
     # A factor's outcome is among its inputs.
     outcomes = inputs if outcome is None else columns(model.outcomes.values(), length, first)
-    return _has_lag(inputs, outcomes[:, :_OUTCOMES_COMPARED])
+    # The newest row may come first.
+    return any(_has_lag(inputs[::way], outcomes[::way, :_OUTCOMES_COMPARED]) for way in (1, -1))
 
 
 def find_feedback(observed: ObservedSites, rows: "Rows") -> tuple[str | None, str | None]:
@@ -142,10 +150,12 @@ def _is_lag(x: np.ndarray, y: np.ndarray, lag: int) -> bool:
         tied = True
     else:
         kept = x[lag:] != x[0] if len(values) > len(here) / 2 else np.ones(x[lag:].shape, bool)
+        kept &= np.isfinite(x[lag:]) & np.isfinite(y[:-lag])
         counts = np.unique(x[lag:][kept], return_counts=True)[1]
         orders = special.gammaln(counts.sum() + 1) - special.gammaln(counts + 1).sum()
         # Runs of one value, as in sorted or clustered rows, leave far fewer orders.
-        orders *= np.mean(x[1:] != x[:-1]) / max(1 - np.sum((counts / counts.sum()) ** 2), 1e-9)
+        unlike = 1 - np.sum((counts / max(int(counts.sum()), 1)) ** 2)
+        orders *= min(np.mean(x[1:] != x[:-1]) / max(unlike, 1e-9), 1)
         time = np.cumsum(np.ones(x.shape), 0)
         earlier, *others = (
             _is_monotone(x[lag:][kept], z[kept]) for z in (y[:-lag], y[lag:], time[lag:])

@@ -130,6 +130,17 @@ def named_by_a_tracer():
     )
 
 
+def conjugate(levels):
+    sd = positive("sd")
+    sample("y", dist.Normal(levels(sd)[GROUP], sd), obs=Y)
+
+
+def padded():
+    seen = np.arange(M) < 2 + np.arange(G)[:, None] % 5
+    fn = dist.Normal(pooled("u", G, 1), positive("sd")).mask(seen)
+    sample("y", fn, obs=np.where(seen, Y.reshape(G, M), np.nan))
+
+
 def beta_outcome():
     p, size = sample("p", dist.Beta(2, 2).expand([G]))[GROUP], positive("size")
     sample("y", dist.Beta(p * size, (1 - p) * size), obs=jax.nn.sigmoid(Y))
@@ -174,6 +185,29 @@ ONE_READING = {
     "correlated prior": (correlated_prior, G),
     "group covariate with error": (covariate_with_error, G),
     "both with error": (lambda: covariate_with_error(True), G),
+    "slope on a dummy": (lambda: observe((real("b") + pooled("u", G)[GROUP]) * (TIME == 1)), G),
+    "slope by where": (lambda: observe(jnp.where(TIME > 2, pooled("u", G)[GROUP], 0)), G),
+    "unclustered arm": (
+        lambda: observe(pooled("u", 10)[GROUP.clip(10) - 10] * (GROUP >= 10)),
+        10 + N // 2,
+    ),
+    "two outcomes of the same subjects": (
+        lambda: [
+            observe(pooled(k, G)[GROUP[::s]], Y[::s], f"y{k}") for s, k in ((1, "a"), (2, "b"))
+        ],
+        G,
+    ),
+    "conjugate": (
+        lambda: conjugate(lambda sd: sample("a", dist.Normal(0, 10 * sd).expand([G]))),
+        N,
+    ),
+    "conjugate, scaled": (lambda: conjugate(lambda sd: 10 * sd * real("a", G)), N),
+    "penalty": (lambda: (observe((b := real("b")) * X), numpyro.factor("f", -2 * b**2)), N),
+    "padded": (padded, G),
+    "summed by group": (
+        lambda: numpyro.factor("y", -jax.ops.segment_sum((Y - real("a")) ** 2, GROUP, G)),
+        G,
+    ),
     "two plates": (two_plates, 2 * N),
     "equal lengths": (two_outcomes, N),
     "one plate": (one_plate, N),
@@ -219,6 +253,7 @@ def test_one_reading(name):
 SEVERAL_READINGS = {
     "two plates on one site": (lambda: in_plates(real("b") * X[:G], Y.reshape(M, G)), [M, G, N, M]),
     "subjects and trials": (lambda: in_plates(real("a", M, 1), Y.reshape(M, G)), [M, G, N, M]),
+    "fixed firms": (lambda: observe(real("a", G, 1), Y.reshape(G, M)), [G, M, N, M]),
     "Rasch": (lambda: observe(real("a", G)[GROUP] - pooled("b", M)[TIME]), [M, G, M, N]),
     "wide Rasch": (lambda: in_plates(real("a", G) - pooled("b", M, 1), Y.reshape(M, G)), [M, G, M]),
     "crossed": (lambda: observe(pooled("a", G)[GROUP] + pooled("b", M)[TIME]), [M, M, G, N]),
@@ -252,6 +287,7 @@ NO_SCHEME = {
         "'u' links",
     ),
     "sparse product": (lambda: observe(SPARSE @ pooled("u", G)), "hides which"),
+    "packed": (lambda: observe(jnp.exp((x := real("x", G + 1))[0]) * x[1:][GROUP]), "holds both"),
     "pairs": (pairs, "several values of site 'u'"),
     "censored in one number": (censored_in_one_number, "one term for each row"),
 }
@@ -269,6 +305,20 @@ def test_a_model_with_no_scheme_is_refused_with_a_remedy_that_works(name):
 @pytest.mark.parametrize("model", [autoregression_in_a_loop, named_by_a_tracer])
 def test_a_series_in_a_loop_is_a_series(model):
     assert "block_size" in mgp.describe(model).notes[-1]
+
+
+def test_censored_rows_in_a_site_of_their_own_are_no_stratum():
+    def model():
+        fn = dist.Exponential(positive("rate"))
+        sample("events", fn, obs=np.abs(Y[:50]))
+        sample("censored", dist.RightCensoredDistribution(fn, np.ones(70)), obs=np.abs(Y[50:]))
+
+    found = mgp.describe(model)
+    assert (found.n, found.num_strata) == (N, 1)
+
+
+def test_a_series_may_start_with_its_newest_row():
+    assert "block_size" in mgp.describe(lambda: observe(real("b") * Y[1:], Y[:-1])).notes[-1]
 
 
 def test_columns_of_one_table_share_their_rows():

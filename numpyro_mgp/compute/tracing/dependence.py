@@ -32,8 +32,13 @@ class Dependence:
     matrix: sparse.csr_array
 
     @classmethod
-    def of(cls, program: Program, variables: Iterable[int] | None = None) -> "Dependence":
-        """On all the program's inputs, or on these ``variables`` among ``graph.inputs``."""
+    def of(
+        cls, program: Program, variables: Iterable[int] | None = None, sees_zeros: bool = True
+    ) -> "Dependence":
+        """On all the program's inputs, or on these ``variables`` among ``graph.inputs``.
+
+        Without ``sees_zeros``, a value that a zero multiplies, or that ``where`` hides, counts too.
+        """
         graph = program.graph
         sources = graph.inputs if variables is None else tuple(variables)
         table, stop = SetTable(sum(graph.avals[v].size for v in sources)), CONSTANT + 1
@@ -41,7 +46,7 @@ class Dependence:
         for v in sources:
             sets = np.arange(stop, stop := stop + graph.avals[v].size)
             inputs[v] = Tracked(sets.reshape(graph.avals[v].shape))
-        outputs = Propagation(table).run(graph, program.data, list(inputs.values()))
+        outputs = Propagation(table, sees_zeros).run(graph, program.data, list(inputs.values()))
         pattern, sets = pd.factorize(np.concatenate([x.sets.ravel() for x in outputs]))
         return cls(pattern, table.matrix(sets))
 

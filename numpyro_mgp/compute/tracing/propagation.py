@@ -58,6 +58,7 @@ def _compact(array: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Propagation:
     table: SetTable
+    sees_zeros: bool = True  # in elementwise products and in `where`
 
     def run(self, graph: Graph, data: Sequence[Any], inputs: Sequence[Tracked]) -> list[Tracked]:
         def shaped(variable: int, value: Tracked) -> Tracked:
@@ -100,11 +101,11 @@ class Propagation:
 
     def _combine(self, graph: Graph, op: Op, values: list[Tracked], shape: Shape) -> np.ndarray:
         name, params = op.primitive.name, op.params
-        if name == "select_n" and values[0].numbers is None:
+        if self.sees_zeros and name == "select_n" and values[0].numbers is None:
             return _ARITHMETIC[name](
                 _compact(values[0].known), *(_compact(x.sets) for x in values[1:])
             )
-        if name in ("mul", "div"):
+        if self.sees_zeros and name in ("mul", "div"):
             zero = _compact(values[0].sets) == ZERO
             zero = zero | (_compact(values[1].sets) == ZERO) if name == "mul" else zero
             sets = self._union(values)
