@@ -1,7 +1,7 @@
 """What all samplers of a NumPyro model share: its structure and its traced outputs."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import KEY, as_key
+from numpyro_mgp.compute.sharing import shared
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError, check_memory
@@ -34,13 +35,14 @@ class BoundModel:
 
     @cached_property
     def observed(self) -> ObservedSites:
-        return ObservedSites(self.probe, self.request.data_sites)
+        sources = self.probe, self.request.data_sites
+        return shared("observed", lambda: ObservedSites(*sources), *sources)
 
     @cached_property
     def structure(self) -> Structure:
         request = self.request
-        design = request.design or request.reading
-        structure = find_structure(self.observed, design, request.global_sites)
+        sources = self.observed, request.design or request.reading, request.global_sites
+        structure = shared("structure", lambda: find_structure(*sources), *sources)
         if structure.doubt and (request.design or request.functionals):
             raise structure.doubt
         units = structure.units
@@ -120,7 +122,8 @@ class BoundModel:
     @cached_property
     def functional(self) -> Program | None:
         """Position, key and row weights -> the functionals' values."""
-        return self._functional_source and without_nan(self._functional_source.fold())
+        source = self._functional_source
+        return source and shared("folded", lambda: without_nan(source.fold()), source)
 
     @cached_property
     def _functional_source(self) -> Program | None:
@@ -136,7 +139,9 @@ class BoundModel:
 
         weights = jax.ShapeDtypeStruct((structure.rows.count,), float_dtype())
         finite = None if self.request.tail else (weights, *self.simulated_shapes())
-        return Program.trace(apply, model.position_shape, KEY, weights, finite)
+        trace = partial(Program.trace, apply, model.position_shape, KEY, weights, finite)
+        name = "functional", str(finite)
+        return shared(name, trace, structure, *self.request.functionals)
 
     def simulated_shapes(self) -> tuple[jax.ShapeDtypeStruct, Tree]:
         return jax.ShapeDtypeStruct((self.request.horizon,), np.int32), None

@@ -34,6 +34,11 @@ class Job:
     def total(self) -> int:
         return self.num_draws * len(self.indices)
 
+    @property
+    def data_seed(self) -> Seed:
+        """For the fit to the full data: a bagged run has that of its twin under the same key."""
+        return Seed(self.seed.path[:-1]) if self.bags else self.seed
+
     def bags_of(self, units: Units) -> Bags:
         """The bags, or one that holds each of these units once."""
         return self.bags or Bags(units, self.seed)

@@ -1,13 +1,14 @@
 """The posterior of a model by NUTS, for the data as they are or for their bags."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from numpyro_mgp.compute import runtime
 from numpyro_mgp.compute.batching import chunk_size, concatenate
 from numpyro_mgp.compute.runtime import parallel_map
+from numpyro_mgp.compute.sharing import shared
 from numpyro_mgp.data.call import Args, Call, Kwargs
 from numpyro_mgp.errors import DataError, ModelError, check_count, check_memory, warn
 from numpyro_mgp.fitting.bound_model import BoundModel
@@ -27,7 +28,6 @@ from numpyro_mgp.resampling.urn import draw_rows
 from numpyro_mgp.structure.density import Densities
 
 NUM_WARMUP = 400
-_PILOT_DRAWS = 250
 _DIFFICULT = 6.0  # an easy posterior has an autocorrelation time near 3
 _MAX_DIVERGENT = 0.01  # of transitions
 
@@ -41,6 +41,7 @@ def check_nuts_options(model: ModelOrKernel, num_warmup: int, burn_in: int | Non
 
 @dataclass(frozen=True)
 class NutsSampler(BoundModel):
+    given: ModelOrKernel
     settings: Settings
     num_warmup: int
     burn_in: int | None
@@ -57,7 +58,7 @@ class NutsSampler(BoundModel):
     ) -> "NutsSampler":
         kernel = as_kernel(model)
         probe = read_model(Call(kernel.model, args, kwargs))
-        return cls(probe, request, Settings.from_kernel(kernel), num_warmup, burn_in)
+        return cls(probe, request, model, Settings.from_kernel(kernel), num_warmup, burn_in)
 
     @property
     def identity(self) -> Identity:
@@ -132,18 +133,25 @@ class NutsSampler(BoundModel):
     def _pilot(self, job: Job) -> tuple[Pilot, bool]:
         """The full-data fit, and whether the model's non-centred form sampled better."""
         settings, bagged = self.settings, job.bags is not None
-        draws = _PILOT_DRAWS if bagged else -(-job.num_draws // NUM_CHAINS)
-        run = PilotRun(job.seed["pilot"], settings, self.num_warmup, draws, job.tasks.progress_bar)
-        densities = self.densities(False, bagged)
-        size = _position_size(densities, job.bags)
-        pilot, decentred = run.start(densities, size), False
+        seed, draws = job.data_seed["pilot"], 0 if bagged else -(-job.num_draws // NUM_CHAINS)
+        run = PilotRun(seed, settings, self.num_warmup, draws, job.tasks.progress_bar)
+        size = _position_size(self.densities(False, bagged), job.bags)
+
+        def start(decentred: bool) -> Pilot:
+            densities = self.densities(decentred, bagged)
+            # Copies of latents, and trials split by outcome, make the bags' program another one.
+            is_apart = bagged and bool(densities.layered or self.structure.trial_sites)
+            name = "pilot", seed, self.num_warmup, self.request.learning_rate, decentred, is_apart
+            return shared(name, partial(run.start, densities, size), self.probe, self.given)
+
+        pilot, decentred = start(False), False
         # A start or a metric that the user gave belongs to the form that they wrote.
         free = settings.init_strategy is None and settings.adapt_mass_matrix
         if free and pilot.difficulty > _DIFFICULT and self._decentred:
-            other = run.start(self.densities(True, bagged), size)
+            other = start(True)
             if other.difficulty < pilot.difficulty:
                 pilot, decentred = other, True
-        return run.refine(pilot, one_mode=bagged), decentred
+        return run.refine(run.lengthen(pilot), one_mode=bagged), decentred
 
     def _simulated(self, job: Job) -> dict[str, np.ndarray] | None:
         """The rows of a population that stops at the horizon."""

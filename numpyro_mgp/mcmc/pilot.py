@@ -23,7 +23,7 @@ from numpyro_mgp.structure.density import Densities
 NUM_CHAINS = 4
 MAX_R_HAT = 1.05
 CAREFUL = 0.95  # the target acceptance after divergences
-_MIN_DRAWS = 200  # for each chain, below which the checks say little
+_MIN_DRAWS = 250  # for each chain, below which the checks say little
 _MAX_THINNING = 8
 _SEPARATE = 1.4  # an R-hat that slow mixing does not reach, and separate modes do
 
@@ -101,7 +101,19 @@ class PilotRun:
         chains = parallel_map(approach, range(NUM_CHAINS))
         centred = densities.centred_at(chains[0].position[: densities.probe.model.size])
         chains = [replace(chain, density=centred()) for chain in chains]
-        return self._sample(0, Pilot(centred, chains, []), self.num_warmup * 3 // 4)
+        return self._sample(0, Pilot(centred, chains, []), self.num_warmup * 3 // 4, 0)
+
+    def lengthen(self, pilot: Pilot) -> Pilot:
+        """Add the draws that `start` leaves out, so that one start serves any number."""
+        if (missing := self.num_draws - _MIN_DRAWS) <= 0:
+            return pilot
+
+        def one(index: int) -> tuple[Chain, ChainDraws]:
+            chain, more = pilot.chains[index].run(self.seed["more", index].generator(), missing)
+            return chain, concatenate([pilot.traces[index], more])
+
+        results = parallel_map(one, range(NUM_CHAINS), "NUTS chains", self.progress_bar)
+        return replace(pilot, chains=[r[0] for r in results], traces=[r[1] for r in results])
 
     def refine(self, pilot: Pilot, one_mode: bool) -> Pilot:
         """With ``one_mode``, chains that settle in different modes all move to the heaviest."""
@@ -122,16 +134,16 @@ class PilotRun:
             elif pilot.converged:
                 return pilot
             pilot = replace(pilot, chains=chains, thinning=thinning)
-            pilot = self._sample(attempt, pilot, self.num_warmup)
+            pilot = self._sample(attempt, pilot, self.num_warmup, self.num_draws)
         _check_scales(pilot)
         _check_converged(pilot)
         return pilot
 
-    def _sample(self, attempt: int, pilot: Pilot, num_warmup: int) -> Pilot:
+    def _sample(self, attempt: int, pilot: Pilot, num_warmup: int, num_draws: int) -> Pilot:
         def one(index: int) -> tuple[Chain, ChainDraws]:
             rng = self.seed[attempt, index].generator()
             chain = pilot.chains[index].warm_up(rng, num_warmup)
-            return chain.run(rng, max(self.num_draws, _MIN_DRAWS), thinning=pilot.thinning)
+            return chain.run(rng, max(num_draws, _MIN_DRAWS), thinning=pilot.thinning)
 
         results = parallel_map(one, range(NUM_CHAINS), "NUTS chains", self.progress_bar)
         pilot = replace(pilot, chains=[r[0] for r in results], traces=[r[1] for r in results])

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from numpyro_mgp.compute.seeds import Seed
-from numpyro_mgp.data.call import Argument
+from numpyro_mgp.compute.sharing import sharing
+from numpyro_mgp.data.call import Args, Argument, Kwargs
 from numpyro_mgp.engines import Engine, Parametric, PosteriorPredictive
 from numpyro_mgp.engines.engine_sampler import MODEL_OPTIONS
 from numpyro_mgp.errors import DataError, ModelError, warn
@@ -57,7 +58,11 @@ class Comparison:
             >>> list(fits), fits["bMGP"].posterior.attrs["engine"]
             (['Bayes', 'BayesBag', 'MGP', 'bMGP'], 'Parametric')
         """
-        seed, bayes = Seed.from_key(rng_key), self.bayes_bag.method
+        with sharing():
+            return self._fits(Seed.from_key(rng_key), args, kwargs)
+
+    def _fits(self, seed: Seed, args: Args, kwargs: Kwargs) -> Fits:
+        bayes = self.bayes_bag.method
         # In each pair the bagged fit goes first, since it refuses more models.
         draws = {"BayesBag": _in_own_folder(self.bayes_bag).sample(seed, args, kwargs)}
         fits = {"BayesBag": self._labelled(draws["BayesBag"])}

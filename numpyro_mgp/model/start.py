@@ -8,6 +8,7 @@ import numpy as np
 
 from numpyro_mgp.compute.runtime import float_dtype, parallel_map
 from numpyro_mgp.compute.seeds import as_key, key_data
+from numpyro_mgp.compute.sharing import shared
 from numpyro_mgp.data.call import Call, as_arrays, columns_in
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model.indices import check_indices
@@ -28,6 +29,10 @@ _LAST_RESORT = (5.0, 10.0, 20.0) * 20
 
 def read_model(call: Call) -> Probe:
     """Trace a model, and refuse input for which no method could be right."""
+    return shared("model", lambda: _read(call), call.model, call.args, call.kwargs, call.params)
+
+
+def _read(call: Call) -> Probe:
     model = trace_call(call)
     check_integers(model)
     _check_outcomes(model)

@@ -1,13 +1,20 @@
-"""What `compare` does when a method fails."""
+"""What `compare` shares between its methods, and what it does when one fails."""
+
+from dataclasses import replace
 
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, draws
+from helpers import KEY, assert_same_fit, draws
 from numpyro import sample
+from numpyro.infer import NUTS
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import GaussianMean, Parametric
+from numpyro_mgp.engines.parametric.starts import Starts
+from numpyro_mgp.fitting import bound_model
+from numpyro_mgp.mcmc.pilot import PilotRun
+from numpyro_mgp.model import start
 
 Y = np.linspace(0.1, 3, 40)
 
@@ -70,3 +77,21 @@ def test_an_outcome_that_is_also_a_regressor_falls_back():
         mgp.MGP(Parametric(instrumental)).run(KEY, z, outcomes)
     fits = mgp.compare(instrumental, num_bags=20).run(KEY, z, outcomes)
     np.testing.assert_array_equal(draws(fits["MGP"], "effect"), draws(fits["Bayes"], "effect"))
+
+
+def test_compare_reads_and_fits_once_and_gives_what_each_method_gives_alone(monkeypatch):
+    calls, kernel = [], NUTS(location)
+    steps = [(start, "trace_call"), (bound_model, "find_structure")]
+    for owner, name in [*steps, (PilotRun, "start"), (Starts, "centre")]:
+
+        def counted(*args, name=name, step=getattr(owner, name)):  # noqa: B008
+            calls.append(name)
+            return step(*args)
+
+        monkeypatch.setattr(owner, name, counted)
+    fits = mgp.compare(kernel, num_bags=20).run(KEY, Y)
+    assert calls == ["trace_call", "find_structure", "start", "centre"]
+    bayes, martingale = mgp.Bayes(kernel, num_samples=100), mgp.MGP(Parametric(kernel))
+    alone = bayes, mgp.bag(bayes, 20), replace(martingale, num_samples=100), mgp.bag(martingale, 20)
+    for fit, method in zip(fits.values(), alone, strict=True):
+        assert_same_fit(fit, method.run(KEY, Y))

@@ -1,12 +1,13 @@
 """The engine that a model's own likelihood defines, with no MCMC."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from numpyro_mgp.compute.sharing import shared
 from numpyro_mgp.compute.tracing import map_in_batches
 from numpyro_mgp.compute.tracing.derivatives import has_forward_mode, has_reverse_mode
 from numpyro_mgp.compute.trees import Tree
@@ -94,7 +95,7 @@ class ParametricSampler(BoundModel):
                 "Score steps need both forward and reverse derivatives, and a `custom_vjp` "
                 f"function, an ODE solver or a `while_loop` has only one. {REMEDY}"
             )
-        outcomes = read_outcomes(structure, REMEDY)
+        outcomes = shared("outcomes", lambda: read_outcomes(structure, REMEDY), structure)
         idle = ~model.dependence.moving(structure.rows.of_term >= 0)
         for name in model.names("latent"):
             own = model.mask_of([name])
@@ -162,7 +163,10 @@ class ParametricSampler(BoundModel):
     def _centre(self, job: Job) -> Centre:
         self.check_size(job.total * (1 + len(self.schedule.coords.get("step", ()))))
         self._check_mode_is_typical()
-        return job.tasks.once("centre", lambda: self.starts.centre(job.seed["information"]))
+        seed = job.data_seed["information"]
+        find = partial(self.starts.centre, seed)
+        name = "centre", seed, self.strict
+        return job.tasks.once("centre", lambda: shared(name, find, self.structure))
 
     def starter(self, job: Job, centre: Centre) -> Starter:
         return self.starts.starter(job, centre)
