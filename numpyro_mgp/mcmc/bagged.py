@@ -20,22 +20,27 @@ _NUM_ROUNDS = 3
 
 
 def sample_bags(
-    sampler: DensitySource, job: Job, tuning: Tuning, burn_in: int | None, width: int
+    sampler: DensitySource,
+    job: Job,
+    tuning: Tuning,
+    burn_in: int | None,
+    width: int,
+    bags: np.ndarray | None,
 ) -> tuple[np.ndarray, dict[str, np.ndarray], Attrs]:
-    """Positions and statistics for every bag's draws in turn, and the audit's findings.
+    """Positions and statistics for the draws of these bags, or of all, and the audit's findings.
 
     ``width`` bags advance in one compiled call, and all wait for the longest trajectory.
     """
     schedule = safe = _schedule(tuning, tuning["time"])
     if burn_in is not None:
         schedule = safe._replace(burn_in=int(burn_in))
-    indices = np.array(job.indices)
+    indices = np.array(job.indices) if bags is None else bags
     # A pilot that never converged has no tuning to trust, so each bag has its own at once.
     schedule = schedule._replace(shared=tuning["converged"])
     for attempt in range(_NUM_ROUNDS):
         schedule = schedule._replace(attempt=attempt)
         context = {"tuning": tuning, "schedule": schedule._asdict(), "width": width}
-        fits = job.map("Bags", _fits, sampler, context, width)
+        fits = job.map("Bags", _fits, sampler, context, width, indices.tolist())
         first, last = (_with_distance(tuning, x) for x in fits["features"].swapaxes(0, 1))
         audited = indices[_extremes(fits, last[:, -1])].tolist()
         audits = job.map("Audit", _audits, sampler, context, bags=audited)
@@ -48,7 +53,7 @@ def sample_bags(
             break
         longer = _schedule(tuning, max(time, safe.burn_in / 5, 2 * schedule.burn_in / 5))
         schedule = longer._replace(shared=attempt < _NUM_ROUNDS - 2)
-    _check_moved(fits["stats"], indices)
+    _check_moved(fits["stats"], indices, len(job.indices))
     positions, stats = jax.tree.map(by_draw, (fits["positions"], fits["stats"]))
     stats["audited"] = np.repeat(np.isin(indices, audited), job.num_draws)
     if not passed:
@@ -101,10 +106,10 @@ def _extremes(fits: Tree, distances: np.ndarray) -> list[int]:
     return sorted({int(candidates[score[candidates].argmax()]) for score in scores})
 
 
-def _check_moved(stats: dict[str, np.ndarray], indices: np.ndarray) -> None:
+def _check_moved(stats: dict[str, np.ndarray], indices: np.ndarray, total: int) -> None:
     lp, acceptance = (stats[k].mean(1) for k in ("lp", "acceptance_rate"))
     stuck = indices[~np.isfinite(lp) | ~(acceptance > 0.01)]
-    if not np.isfinite(lp).all() or len(stuck) > 0.05 * len(lp):
+    if not np.isfinite(lp).all() or len(stuck) > 0.05 * total:
         raise ModelError(
             f"The sampler is stuck in bags {stuck[:5].tolist()}, even "
             "after tuning for each. Their posteriors may be improper: use proper priors, "

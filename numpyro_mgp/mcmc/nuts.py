@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from numpyro_mgp.compute import runtime
@@ -30,6 +32,15 @@ from numpyro_mgp.structure.density import Densities
 NUM_WARMUP = 400
 _DIFFICULT = 6.0  # an easy posterior has an autocorrelation time near 3
 _MAX_DIVERGENT = 0.01  # of transitions
+
+
+class Sampled(NamedTuple):
+    """Draws on the unconstrained scale, in the form of the model that the user wrote."""
+
+    positions: np.ndarray
+    stats: dict[str, np.ndarray]
+    attrs: Attrs
+    full_data: np.ndarray | None = None  # in a bagged run, draws from the ordinary posterior
 
 
 def check_nuts_options(model: ModelOrKernel, num_warmup: int, burn_in: int | None) -> None:
@@ -68,19 +79,32 @@ class NutsSampler(BoundModel):
         )
 
     def sample(self, job: Job) -> Draws:
-        return report(self, job, *self.positions(job), self._simulated(job))
+        positions, stats, attrs, _ = self.positions(job)
+        return report(self, job, positions, stats, attrs, self._simulated(job))
 
-    def positions(self, job: Job) -> tuple[np.ndarray, dict[str, np.ndarray], Attrs]:
-        """The draws on the unconstrained scale, their statistics and the run's attributes."""
+    def positions(self, job: Job) -> Sampled:
         self.check_size(job.total)
-        attrs: Attrs
+        sampled = self.draw(job)
+        stats = sampled.stats
+        divergent = stats["diverging"].mean() / sampled.attrs["thinning"]
+        if divergent > _MAX_DIVERGENT:
+            warn(
+                f"{divergent:.0%} of the transitions diverged, even with smaller steps, so "
+                "the tails may be wrong. Use a non-centred form or tighter priors."
+            )
+        counts = {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
+        return sampled._replace(stats=stats | counts)
+
+    def draw(self, job: Job, bags: np.ndarray | None = None) -> Sampled:
+        """For all of the job's bags, or for these."""
         if job.bags:
             tuning = job.tasks.once("pilot", lambda: self._tuning(job))
             width = (
                 min(chunk_size(self.probe.model.terms.size), 64) if runtime.on_accelerator() else 1
             )
-            positions, stats, attrs = sample_bags(self, job, tuning, self.burn_in, width)
+            positions, stats, attrs = sample_bags(self, job, tuning, self.burn_in, width, bags)
             decentred, target = tuning["decentred"], tuning["target_accept_prob"]
+            full_data = tuning["starts"][:, : self.probe.model.size]
         else:
             pilot, decentred = self._pilot(job)
             shares = map(len, np.array_split(np.arange(job.num_draws), NUM_CHAINS))
@@ -89,18 +113,12 @@ class NutsSampler(BoundModel):
                 for trace, share in zip(pilot.traces, shares, strict=True)
             ]
             (positions, stats), attrs = concatenate(kept), {"thinning": pilot.thinning}
-            target = pilot.chains[0].target_accept_prob
+            target, full_data = pilot.chains[0].target_accept_prob, None
+        attrs = {"sampler": self.settings.algo, **attrs, "target_accept_prob": target}
         if decentred and (form := self._decentred):
-            positions = form.recentre(positions)
-            attrs = {**attrs, "decentred": ", ".join(form.sites)}
-        divergent = stats["diverging"].mean() / attrs["thinning"]
-        if divergent > _MAX_DIVERGENT:
-            warn(
-                f"{divergent:.0%} of the transitions diverged, even with smaller steps, so "
-                "the tails may be wrong. Use a non-centred form or tighter priors."
-            )
-        stats |= {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
-        return positions, stats, {**attrs, "target_accept_prob": target}
+            positions, full_data = jax.tree.map(form.recentre, (positions, full_data))
+            attrs["decentred"] = ", ".join(form.sites)
+        return Sampled(positions, stats, attrs, full_data)
 
     def densities(self, decentred: bool, bagged: bool) -> Densities:
         probe = self._decentred.probe if decentred and self._decentred else self.probe

@@ -13,7 +13,7 @@ from numpyro_mgp.errors import ModelError, warn
 from numpyro_mgp.fitting.modes import NEGLIGIBLE, heaviest_mode, warn_of_modes
 from numpyro_mgp.mcmc.chain import Chain, ChainDraws
 from numpyro_mgp.mcmc.convergence import autocorrelation_time, features, r_hat
-from numpyro_mgp.mcmc.kernel import Settings, given_metric
+from numpyro_mgp.mcmc.kernel import AnyDensity, Settings, given_metric
 from numpyro_mgp.mcmc.metric import Metric
 from numpyro_mgp.model.rounding import check_resolution, check_rounding
 from numpyro_mgp.model.start import find_start, start_by
@@ -147,10 +147,13 @@ class PilotRun:
 
         results = parallel_map(one, range(NUM_CHAINS), "NUTS chains", self.progress_bar)
         pilot = replace(pilot, chains=[r[0] for r in results], traces=[r[1] for r in results])
-        model, weights = pilot.densities.probe.model, pilot.chains[0].density.weights.values()
-        weight = np.concatenate([np.ravel(x) for x in weights]).mean()
+        model, weight = pilot.densities.probe.model, mean_weight(pilot.chains[0].density)
         check_rounding(model, *_place(pilot.traces[pilot.heaviest], model), weight)
         return pilot
+
+
+def mean_weight(density: AnyDensity) -> float:
+    return float(np.concatenate([np.ravel(x) for x in density.weights.values()]).mean())
 
 
 def _check_converged(pilot: Pilot) -> None:

@@ -60,7 +60,7 @@ class Sandwich(Adjusted):
         check_memory(48 * values, "The scores", "Use `tighten` on a bagged fit.")
         count = max(self.num_samples, _MIN_DRAWS, _DRAWS_PER_PARAMETER * sizes["num_parameters"])
         job = Job(seed, None, count, Tasks(self.progress_bar))
-        positions, stats, attrs = sampler.positions(job)
+        positions, stats, attrs, _ = sampler.positions(job)
         positions, prior = _adjust(structure, positions, Attributes(sizes).sizes.inflation())
         check_prior(Attributes(prior))
         kept = np.arange(self.num_samples) * count // self.num_samples
