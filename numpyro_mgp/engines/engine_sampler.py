@@ -25,6 +25,7 @@ from numpyro_mgp.engines.runner import (
 )
 from numpyro_mgp.engines.schedule import Schedule
 from numpyro_mgp.errors import DataError, ModelError, check_memory, warn
+from numpyro_mgp.functionals.features import Labelling, Labellings, with_labels
 from numpyro_mgp.functionals.population import apply_functionals, check_functionals
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Attrs, Draws
@@ -45,6 +46,7 @@ class EngineSampler:
     request: Request
     schedule: Schedule
     call: Call
+    given: Call  # before its data frames became matrices
     data: Tree
     units: Units
     # First states that are already made, by the job's seed and the bag.
@@ -58,7 +60,8 @@ class EngineSampler:
         for option in MODEL_OPTIONS:
             if getattr(request, option):
                 raise ModelError(f"{name} has no model, and so no sites. Leave out `{option}`.")
-        arguments = Call(engine.prepare, args, kwargs).arguments
+        given = Call(engine.prepare, args, kwargs)
+        arguments = given.arguments
         call = Call(engine.prepare, tuple(map(as_arrays, args)), as_arrays(dict(kwargs)))
         with scoped_precision(engine.float64):
             data = jax.tree.map(np.asarray, engine.prepare(*call.args, **call.kwargs))
@@ -68,13 +71,14 @@ class EngineSampler:
                 rows, codes = codes.expanded(num_rows)
                 take = partial(_take_rows, rows, num_rows)
                 data, args, kwargs = jax.tree.map(take, (data, call.args, call.kwargs))
-                call, num_rows = Call(engine.prepare, args, kwargs), len(rows)
+                given = call = Call(engine.prepare, args, kwargs)
+                num_rows = len(rows)
             units = make_units(codes, np.ones(num_rows, bool))
             plan = engine.plan(data, arguments)
             tuned, horizon = plan.engine, plan.engine.default_horizon(num_rows)
             has_tail = defines(tuned, "tail")
             schedule = Schedule.settle(request, name, horizon, has_tail, tuned.exact_steps)
-            return cls(plan, request, schedule, call, jax.device_put(data), units)
+            return cls(plan, request, schedule, call, given, jax.device_put(data), units)
 
     def for_job(self, job: Job) -> "EngineSampler":
         """Make the first bag's start now, if only a real one shows the shapes to trace with."""
@@ -123,15 +127,16 @@ class EngineSampler:
         return Identity(model, (self.data, arrays), options)
 
     def sample(self, job: Job) -> Draws:
-        results, _ = run_paths(self.for_job(job), job)
-        check_functionals(results["functionals"])
+        sampler = self.for_job(job)
+        results, _ = run_paths(sampler, job)
+        check_functionals(results["functionals"], sampler.labels)
         if bags := first_bags(job, ~results["stats"].get("converged", np.ones(1, bool))):
             warn(
                 f"The start of {self.name} had not converged in bags {bags}, so its draws may "
                 "be off centre. `sample_stats` shows where."
             )
         return replace(
-            self._labelled({**results["estimate"], **results["functionals"]}),
+            sampler._labelled({**results["estimate"], **results["functionals"]}),
             sample_stats=results["stats"],
             attrs={"horizon": self.schedule.horizon, **_prior_attrs(results)},
             paths=results["paths"],
@@ -147,12 +152,13 @@ class EngineSampler:
     def _labelled(self, posterior: Mapping[str, np.ndarray]) -> Draws:
         data, leaves = self.data, jax.tree.leaves(self.data)
         named = data if isinstance(data, dict) else {f"data_{i}": x for i, x in enumerate(leaves)}
-        return Draws(
+        draws = Draws(
             posterior,
             observed_data={name: np.asarray(column) for name, column in named.items()},
             plates={name: dict(enumerate(dims)) for name, dims in self.plan.dims.items()},
             coords={**self.plan.coords, **self.schedule.coords},
         )
+        return with_labels(draws, self.labels)
 
     @property
     def footprint(self) -> Footprint:
@@ -202,8 +208,18 @@ class EngineSampler:
         data = jax.tree.map(np.asarray, self.data)
         return jax.tree.map(np.asarray, self.plan.engine.init(key, data, weights)), weights
 
+    @property
+    def labels(self) -> Mapping[str, Labelling]:
+        """Those of the functionals' values."""
+        with scoped_precision(self.float64):
+            return self._labelled_path.shapes[1].by_name
+
     @cached_property
     def _one_path(self) -> Program:
+        return self._labelled_path.select(lambda outputs: outputs[0])
+
+    @cached_property
+    def _labelled_path(self) -> Program:
         """Traced on every run, so that an engine's attributes are never stale."""
         check_length(self.schedule)
         if self._init is None:
@@ -214,7 +230,7 @@ class EngineSampler:
         inputs = PathInputs(KEY, rows, self._weights)
         return Program.trace(self._path, (first, self._weights), inputs)
 
-    def _path(self, start: Tree, inputs: PathInputs) -> dict[str, Tree]:
+    def _path(self, start: Tree, inputs: PathInputs) -> tuple[dict[str, Tree], Labellings]:
         engine, request, data, rest = self.plan.engine, self.request, self.data, self.schedule.rest
         (first, weights), (key, rows, shares) = start, inputs
         future = Future(weights.sum() + len(rows), rest, data, shares) if rest else None
@@ -224,8 +240,12 @@ class EngineSampler:
             finite, shares = (weights, rows, outcomes), weights.at[rows].add(1)
             shares /= shares.sum()
         rng_key = jax.random.split(jax.random.fold_in(as_key(key), len(rows) + 1))[1]
-        population = EnginePopulation(self.call, rng_key, shares, finite, engine, data, state)
-        functionals = apply_functionals(request.functionals, population, estimate)
+        population = EnginePopulation(
+            *(self.call, rng_key, shares, finite, engine, data, state),
+            _sampling_weights=weights / weights.sum() if request.design else shares,
+            _given=self.given,
+        )
+        functionals, labels = apply_functionals(request.functionals, population, estimate)
         if not (estimate or functionals) or (request.record_paths and not estimate):
             raise DataError(
                 f"{self.name} has no parameters to report or record. Pass a "
@@ -236,7 +256,7 @@ class EngineSampler:
             "functionals": functionals,
             "stats": dict(engine.sample_stats(first)),
             "paths": record(engine, data, first, key, rows) if request.record_paths else {},
-        }
+        }, labels
 
 
 def _prior_attrs(results: Mapping[str, Tree]) -> Attrs:

@@ -1,7 +1,9 @@
 """What all samplers of a NumPyro model share: its structure and its traced outputs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Self
 
 import jax
@@ -14,6 +16,8 @@ from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.fitting.model_population import ModelPopulation, check_population
+from numpyro_mgp.fitting.row_shares import RowShares
+from numpyro_mgp.functionals.features import Labelling, with_labels
 from numpyro_mgp.functionals.population import apply_functionals
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Attrs, Draws
@@ -75,11 +79,14 @@ class BoundModel:
         model, functional = self.probe.model, self.functional
         shapes = self.outputs.shapes[0] | (functional.shapes if functional else {})
         plates = {name: site.plates for name, site in model.sites.items()}
-        return Draws.outline(shapes, model.outcomes, plates, log_likelihood=self.outputs.shapes[1])
+        terms = self.outputs.shapes[1]
+        draws = Draws.outline(shapes, model.outcomes, plates, log_likelihood=terms)
+        return with_labels(draws, self.labels)
 
     @property
     def identity(self) -> Identity:
-        model, functional = self.probe.model, self._functional_source
+        model, source = self.probe.model, self._functional_source
+        functional = source and source.select(itemgetter(0))
         code, data = split_programs(model.source, *filter(None, [functional]))
         names = list(model.sites), functional and list(functional.shapes)
         owners = self.structure.parameter_owners, self.structure.term_owners < 0
@@ -119,11 +126,21 @@ class BoundModel:
         sites = self.observed.data_sites if wanted else ()
         return model.program.select(lambda t: (t["values"], {n: t["terms"][n] for n in sites}))
 
+    @property
+    def labels(self) -> Mapping[str, Labelling]:
+        """Those of the functionals' values."""
+        return self._functional_source.shapes[1].by_name if self._functional_source else {}
+
+    @cached_property
+    def row_shares(self) -> RowShares:
+        return RowShares.of(self.structure, self.request)
+
     @cached_property
     def functional(self) -> Program | None:
-        """Position, key and row weights -> the functionals' values."""
-        source = self._functional_source
-        return source and shared("folded", lambda: without_nan(source.fold()), source)
+        """Position, key, and row and sampling weights -> the functionals' values."""
+        if (source := self._functional_source) is None:
+            return None
+        return shared("folded", lambda: without_nan(source.select(itemgetter(0)).fold()), source)
 
     @cached_property
     def _functional_source(self) -> Program | None:
@@ -131,15 +148,17 @@ class BoundModel:
             return None
         structure, model = self.structure, self.probe.model
 
-        def apply(position: jax.Array, key: jax.Array, weights: jax.Array, finite: Tree) -> Tree:
+        def apply(position: jax.Array, key: jax.Array, weights: Tree, finite: Tree) -> Tree:
             population = ModelPopulation(
-                model.call, as_key(key), weights, finite, structure, position
+                *(model.call, as_key(key), weights[0], finite, structure, position),
+                _sampling_weights=weights[1],
+                _given=model.given,
             )
             return apply_functionals(self.request.functionals, population, model.sites)
 
-        weights = jax.ShapeDtypeStruct((structure.rows.count,), float_dtype())
+        weights = jax.ShapeDtypeStruct(self.row_shares.survey.shape, float_dtype())
         finite = None if self.request.tail else (weights, *self.simulated_shapes())
-        trace = partial(Program.trace, apply, model.position_shape, KEY, weights, finite)
+        trace = partial(Program.trace, apply, model.position_shape, KEY, (weights, weights), finite)
         name = "functional", str(finite)
         return shared(name, trace, structure, *self.request.functionals)
 

@@ -1,23 +1,32 @@
 """The population that a model predicts, given one draw of its parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import as_key, key_data
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.trees import Array, Tree
-from numpyro_mgp.data.call import Argument
 from numpyro_mgp.data.columns import Columns, columns_of, is_traced
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.fitting.means import mean_of
 from numpyro_mgp.fitting.preprocessing import Point, Rerun, TraceFn, hold_preprocessing
-from numpyro_mgp.functionals.population import NUM_REPLICATES, Arrays, Population
+from numpyro_mgp.functionals.population import (
+    NUM_REPLICATES,
+    Arrays,
+    Population,
+    Recorded,
+    Statistic,
+    pick,
+)
 from numpyro_mgp.model import families
 from numpyro_mgp.model.indices import check_indices
 from numpyro_mgp.model.site_tables import unravel
@@ -25,31 +34,89 @@ from numpyro_mgp.model.sites import Site, read_site, simulate
 from numpyro_mgp.structure.owners import Structure
 from numpyro_mgp.structure.simulable import check_simulable, rows_first
 
-_REMEDY = "Leave out `functional`, and compute what you need from the parameter draws."
+REMEDY = "Leave out `functional`, and compute what you need from the parameter draws."
+_CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class ModelPopulation(Population):
+    """Its outcomes are those before any censoring."""
+
     _structure: Structure
     _position: jax.Array
+    _changed: TraceFn | None = None  # the model under an intervention
 
-    def expected(self, **changes: Argument) -> Arrays:
-        rerun: TraceFn = self._rerun
-        if changes:
-            changed = replace(self._rerun, call=self.call.changed(changes))
-            fitted, points = columns_of(self.call), self._trial_points()
-            rerun = hold_preprocessing(changed, fitted, points)
-            if _has_new_codes(fitted, columns_of(changed.call)):
-                self._check_codes(rerun, points[0])
+    def _rebound(self) -> Self:
+        fitted, points = columns_of(self._structure.probe.model.call), self._trial_points()
+        rerun = hold_preprocessing(self._rerun, fitted, points)
+        if _has_new_codes(fitted, columns_of(self.call)):
+            self._check_codes(rerun, points[0])
+        return replace(self, _changed=rerun)
 
+    def _means(self) -> Arrays:
         def means(key: jax.Array) -> Arrays:
-            sites = self._sites(key, rerun)
-            return {name: self._by_row(name, mean_of(site, key)) for name, site in sites.items()}
+            return {k: self._by_row(k, mean_of(x, key)) for k, x in self._sites(key).items()}
 
-        if not self._structure.local_sites:
-            return means(self._key)
-        replicates = jax.vmap(means)(jax.random.split(self._key, NUM_REPLICATES))
-        return {name: values.mean(0) for name, values in replicates.items()}
+        return self._over_new_groups(means)
+
+    def _expectations(self, statistic: Statistic, site: str | None) -> jax.Array:
+        name = pick({name: name for name in self._structure.rows.sites}, site)
+
+        def exact(key: jax.Array) -> jax.Array:
+            own = self._sites(key)[name]
+            points = jnp.asarray(statistic.points)
+            values = jax.vmap(partial(statistic.of_law, own.base), 0, -1)(points)
+            return self._by_row(name, jnp.broadcast_to(values, own.shape + values.shape[-1:]))
+
+        try:
+            return self._over_new_groups(exact)
+        except NotImplementedError:
+            return super()._expectations(statistic, name)
+
+    def _over_new_groups(self, fn: Callable[[jax.Array], Tree]) -> Tree:
+        if not has_fresh_latents(self._structure):
+            return fn(self._key)
+        replicates = jax.vmap(fn)(jax.random.split(self._key, NUM_REPLICATES))
+        return jax.tree.map(lambda values: values.mean(0), replicates)
+
+    def _classes(self, site: str | None) -> np.ndarray:
+        law = pick(self._sites(self._key), site).base
+        if not families.is_enumerable(law):
+            raise ModelError(
+                f"A {type(law).__name__} outcome has no fixed classes. Use `survival` for the "
+                "probability that it exceeds a value."
+            )
+        return np.arange(len(law.enumerate_support(expand=False)))
+
+    def _recorded(self) -> dict[str, Recorded]:
+        structure, found = self._structure, {}
+        model = structure.probe.model
+        for name, site in self._read(self._rerun, self._key).items():
+            is_right = isinstance(site.base, dist.RightCensoredDistribution)
+            if isinstance(site.base, _CENSORED) and not (
+                is_right and np.prod(site.shape) == structure.rows.count
+            ):
+                raise ModelError(
+                    f"Site '{name}' is censored, and can be corrected only if it has one "
+                    "right-censored time for each row. Leave out `randomised` and `propensity`."
+                )
+            if name in structure.trial_sites:
+                raise ModelError(
+                    f"The trials of site '{name}' are resampled, and only rows can be corrected. "
+                    "Write one row for each trial, or leave out `randomised` and `propensity`."
+                )
+            shape, event = site.shape + site.base.event_shape, (None,) * site.base.event_dim
+            arrays = model.outcomes[name], model.mask(name)[..., *event]
+            values, seen = (by_row(structure, name, np.broadcast_to(x, shape)) for x in arrays)
+            found[name] = Recorded(values, seen)
+            if is_right:
+                censored = self._by_row(name, jnp.broadcast_to(site.base.censored, shape))
+                found[name] = Recorded(values.ravel(), seen.ravel(), censored.ravel())
+        return found
 
     @property
     def _rerun(self) -> Rerun:
@@ -76,9 +143,13 @@ class ModelPopulation(Population):
             rows, remedy = [len(self.row_weights)], "Change it to a level that the data have."
             check_indices(Program.trace(terms, point), point, rows=rows, remedy=remedy)
 
-    def _sites(self, key: jax.Array, rerun: TraceFn | None = None) -> dict[str, Site]:
-        trace = (rerun or self._rerun)(self._point(self._position, key))
+    def _read(self, rerun: TraceFn, key: jax.Array) -> dict[str, Site]:
+        trace = rerun(self._point(self._position, key))
         return {name: read_site(trace[name]) for name in self._structure.rows.sites}
+
+    def _sites(self, key: jax.Array) -> dict[str, Site]:
+        sites = self._read(self._changed or self._rerun, key)
+        return {name: uncensored(site) for name, site in sites.items()}
 
     def _by_row(self, name: str, array: jax.Array) -> jax.Array:
         return rows_first(array, self._structure.rows.sites[name])
@@ -94,7 +165,7 @@ class ModelPopulation(Population):
     def _replicates(self) -> tuple[Arrays, jax.Array]:
         n = len(self.row_weights)
         (name, site), *others = self._sites(self._key).items()
-        single = not others and np.prod(site.shape) == n and not self._structure.local_sites
+        single = not others and np.prod(site.shape) == n and not has_fresh_latents(self._structure)
         if single and families.has_nodes(site.base):
             values, shares = families.nodes(site.base, jax.random.uniform(self._key, site.shape))
             outcomes = {name: jax.vmap(lambda x: self._by_row(name, x))(values)}
@@ -119,6 +190,27 @@ class ModelPopulation(Population):
         return outcomes
 
 
+def uncensored(site: Site) -> Site:
+    return site._replace(base=site.base.base_dist) if isinstance(site.base, _CENSORED) else site
+
+
+def by_row(structure: Structure, name: str, array: np.ndarray) -> np.ndarray:
+    """`rows_first` of data, which stay known while a functional is traced."""
+    axes = structure.rows.sites[name].axes
+    moved = np.moveaxis(array, axes, range(len(axes)))
+    return moved.reshape(structure.rows.count, *moved.shape[len(axes) :])
+
+
+def has_fresh_latents(structure: Structure) -> bool:
+    return bool(_fresh_sites(structure))
+
+
+def _fresh_sites(structure: Structure) -> list[str]:
+    """The local latents, but for the outcomes that ``obs_mask`` fills in."""
+    filled = [k.removesuffix("_observed") + "_unobserved" for k in structure.rows.sites]
+    return [name for name in structure.local_sites if name not in filled]
+
+
 def _has_new_codes(fitted: Columns, changed: Columns) -> bool:
     """Whether whole numbers or labels took values that the fit's check of indices has not met."""
     if any(map(is_traced, changed.values())):
@@ -133,19 +225,19 @@ def _has_new_codes(fitted: Columns, changed: Columns) -> bool:
 
 def check_population(structure: Structure, finite: bool) -> None:
     """Refuse a model for which a population of new rows is not defined."""
-    check_simulable(structure, _REMEDY)
+    check_simulable(structure, REMEDY, as_observed=finite)
     model, rows = structure.probe.model, structure.rows
     if any(site.length != rows.count for site in rows.sites.values()):
         raise ModelError(
-            f"Sites {list(rows.sites)} are separate samples, not one population. {_REMEDY}"
+            f"Sites {list(rows.sites)} are separate samples, not one population. {REMEDY}"
         )
-    for name in structure.local_sites:
+    for name in _fresh_sites(structure):
         random = name in structure.hierarchical or structure.units.kind == "rows"
         if model.sites[name].flat or not model.mask(name).all() or not random or finite:
             raise ModelError(
                 f"Site '{name}' has values for each of the {structure.units.kind}, and "
                 "new ones can be drawn only from a proper, learnt prior and with "
-                f"`tail=True`. Name it in `global_sites` to hold it fixed. {_REMEDY}"
+                f"`tail=True`. Name it in `global_sites` to hold it fixed. {REMEDY}"
             )
     for name in rows.sites:
         if not (model.mask(name).size == rows.count or model.mask(name).all()) and finite:
@@ -155,5 +247,5 @@ def check_population(structure: Structure, finite: bool) -> None:
     # The trace holds other outcomes at their observed values, so they could not vary.
     if structure.chained:
         raise ModelError(
-            f"{structure.chained}, and such chains of outcomes cannot be simulated. {_REMEDY}"
+            f"{structure.chained}, and such chains of outcomes cannot be simulated. {REMEDY}"
         )

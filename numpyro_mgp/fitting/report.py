@@ -18,12 +18,12 @@ from numpyro_mgp.data.record import record
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.expected_ratio import expected_ratios, held_fixed
 from numpyro_mgp.fitting.unit_scores import score_units, why_no_score
+from numpyro_mgp.functionals.features import with_labels
 from numpyro_mgp.functionals.population import check_functionals
 from numpyro_mgp.jobs import Job, by_draw
 from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.tasks import Batch
 from numpyro_mgp.model import supports
-from numpyro_mgp.resampling.urn import draw_shares
 from numpyro_mgp.structure.influence import prior_pull
 
 
@@ -45,7 +45,7 @@ def report(
         functionals = jax.tree.map(
             by_draw, job.map("Functionals", _functionals, sampler, context, size)
         )
-        check_functionals(functionals)
+        check_functionals(functionals, sampler.labels)
         posterior |= functionals
     # An event counts if any of its terms does.
     unmasked = {k: _by_event(model.mask(k)[None], model.sites[k].event_ndim)[0] > 0 for k in terms}
@@ -60,6 +60,7 @@ def report(
         constant_data=record(model.given, model.params),
         unmasked={name: kept for name, kept in unmasked.items() if not kept.all()},
     )
+    draws = with_labels(draws, sampler.labels)
     return _with_bag_reports(sampler, job, positions, draws) if job.bags else draws
 
 
@@ -120,28 +121,33 @@ def _with_prior_reports(
 def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:
     assert sampler.functional is not None
     bags, dtype = job.bags_of(sampler.units), float_dtype()
-    program, units, simulated = sampler.functional, sampler.units, context["simulated"]
+    program, shares, simulated = sampler.functional, sampler.row_shares, context["simulated"]
 
-    def inputs(draw: int, counts: np.ndarray) -> Tree:
-        rng, observed = job.seed["report", draw].generator(), units.to_rows(counts)
+    def resample(bag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rng = job.seed["report", "masked", bag].generator() if job.bags else None
+        mass = shares.to_rows(counts := shares.with_masked(bags[bag], rng))
+        return counts, mass, shares.normalised(mass)
+
+    def inputs(draw: int, counts: np.ndarray, mass: np.ndarray, of_bag: np.ndarray) -> Tree:
+        rng = job.seed["report", draw].generator()
         place, finite = draw - context["first"] * job.num_draws, None
         own = jax.tree.map(lambda x: x[place], simulated)
         rows = own["rows"] if own else np.zeros(0, int)
         if own and not sampler.request.tail:
+            observed, mass = shares.stopped(mass, rows)
             finite = observed.astype(dtype), rows, own.get("outcomes")
-            mass = observed + np.bincount(rows, minlength=len(observed))
-        elif sampler.structure.local_sites:  # the urn then holds whole groups
-            mass = units.to_rows(rng.standard_gamma(counts))
         else:
-            mass = draw_shares(rng, observed, rows[None])[0]
-        return context["positions"][place], key_data(rng), (mass / mass.sum()).astype(dtype), finite
+            mass = shares.draw(rng, counts, mass, rows)
+        weights = shares.normalised(mass)
+        both = weights, of_bag if job.bags else weights
+        return context["positions"][place], key_data(rng), both, finite
 
     def run(members: list[int]) -> Tree:
-        counts = {bag: bags[bag] for bag in members}
+        counts = {bag: resample(bag) for bag in members}
         draws = np.add.outer(np.multiply(members, job.num_draws), range(job.num_draws)).ravel()
 
         def batch(places: np.ndarray) -> Tree:
-            return stack([inputs(draw, counts[draw // job.num_draws]) for draw in draws[places]])
+            return stack([inputs(draw, *counts[draw // job.num_draws]) for draw in draws[places]])
 
         show = job.bags is None and job.tasks.progress_bar
         values = map_in_batches(program, len(draws), batch, "Functionals", show)

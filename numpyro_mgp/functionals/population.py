@@ -2,22 +2,49 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
 
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Args, Argument, Call, Kwargs, on_device
 from numpyro_mgp.errors import DataError, ModelError
+from numpyro_mgp.functionals.features import Labelling, Labellings, labels_of
+from numpyro_mgp.functionals.interventions import intervene
 
 Arrays = dict[str, jax.Array]
+Value = TypeVar("Value")
 # Simulated outcomes for each row, where no quadrature applies. Their noise is then
 # 2/256 of the variance of an outcome's mean, as Dirichlet weights double it.
 NUM_REPLICATES = 256
+
+
+class Statistic(NamedTuple):
+    """A function of an outcome and a point, such as whether it exceeds a time."""
+
+    points: np.ndarray
+    of_outcome: Callable[[jax.Array, jax.Array], jax.Array]
+    # Its expectation, which raises NotImplementedError where there is no closed form.
+    of_law: Callable[[Distribution, jax.Array], jax.Array]
+    reach: float = np.inf  # it is the same for all outcomes beyond this
+
+    def at(self, outcomes: jax.Array) -> jax.Array:
+        """With the points along a new last axis."""
+        return jnp.asarray(self.of_outcome(outcomes[..., None], jnp.asarray(self.points)), float)
+
+
+class Recorded(NamedTuple):
+    """A site's data, with the rows along the first axis."""
+
+    values: np.ndarray
+    seen: np.ndarray  # which of them no mask hides
+    censored: jax.Array | None = None  # which of them are only lower bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +73,9 @@ class Population(ABC):
     row_weights: jax.Array
     # Stopped at a horizon: the weights of the observed rows, and the rows simulated.
     _finite: tuple[jax.Array, jax.Array, Tree] | None
+    # Shares that vary as a new sample's would, and no more: a bag's own, or else `row_weights`.
+    _sampling_weights: jax.Array = field(kw_only=True)
+    _given: Call = field(kw_only=True)  # before its data frames were converted
 
     @property
     def args(self) -> Args:
@@ -77,18 +107,56 @@ class Population(ABC):
         """Whether the population is infinite, so that its means are ``expected`` ones."""
         return self._finite is None
 
-    @abstractmethod
-    def expected(self, **changes: Argument) -> Arrays:
+    def under(self, /, **changes: Argument) -> Self:
+        """The population if some arguments were changed, to give to any functional.
+
+        Args:
+            **changes: the model's arguments to replace, or columns of its data frames and dicts,
+                by name. A scalar fills the array that it replaces, as in ``under(arm=1)``. If the
+                model centres, scales or codes an argument, it keeps the statistics and levels of
+                the fitted data.
+        """
+        call, given = intervene(self.call, self._given, changes)
+        return replace(self, call=call, _given=given, _finite=None)._rebound()
+
+    def expected(self, /, **changes: Argument) -> Arrays:
         """Each observed row's expected outcome.
 
         Args:
-            **changes: the model's arguments to replace, by name. A scalar fills the array
-                that it replaces, as in ``expected(arm=1)``. If the model centres, scales or
-                codes an argument, it keeps the statistics and levels of the fitted data.
+            **changes: as for `under`.
 
         Returns:
             By site, an array whose first axis is the rows. Average it with ``row_weights``.
         """
+        return (self.under(**changes) if changes else self)._means()
+
+    def _average(self, statistic: Statistic, site: str | None) -> jax.Array:
+        if self.is_limit:
+            return jnp.tensordot(self.row_weights, self._expectations(statistic, site), 1)
+        return jnp.tensordot(self.weights, statistic.at(pick(self.outcomes, site)), 1)
+
+    def _expectations(self, statistic: Statistic, site: str | None) -> jax.Array:
+        """By row, with the statistic's points last."""
+        outcomes, shares = self._replicates()
+        return jnp.einsum("kn,kn...->n...", shares, statistic.at(pick(outcomes, site)))
+
+    def _classes(self, site: str | None) -> np.ndarray:
+        """The values that an outcome can take."""
+        return np.unique(pick(self._recorded(), site).values)
+
+    def _as_arm(self, is_corrected: bool) -> Self:
+        """Itself, as the outcome model of one arm of an effect."""
+        return self
+
+    @abstractmethod
+    def _rebound(self) -> Self:
+        """Itself, with all that follows from a changed call."""
+
+    @abstractmethod
+    def _means(self) -> Arrays: ...
+
+    @abstractmethod
+    def _recorded(self) -> dict[str, Recorded]: ...
 
     @abstractmethod
     def _replicates(self) -> tuple[Arrays, jax.Array]:
@@ -115,10 +183,19 @@ class Population(ABC):
 Functional = Callable[[Population], Mapping[str, ArrayLike]]
 
 
+def pick(values: Mapping[str, Value], site: str | None) -> Value:
+    if site is None and len(values) == 1:
+        (site,) = values
+    if site is None or site not in values:
+        raise DataError(f"The functional's `site` is {site!r}. Pass one of {list(values)}.")
+    return values[site]
+
+
 def apply_functionals(
     functionals: Sequence[Functional], population: Population, taken: Iterable[str]
-) -> Arrays:
+) -> tuple[Arrays, Labellings]:
     values: Arrays = {}
+    labels: dict[str, Labelling] = {}
     for functional in functionals:
         result = functional(population)
         if not isinstance(result, Mapping):
@@ -129,14 +206,12 @@ def apply_functionals(
                 "functional already uses. Choose another `name`."
             )
         values |= {name: jnp.asarray(x) for name, x in result.items()}
-    return values
+        labels |= labels_of(result)
+    return values, Labellings(labels)
 
 
-def check_functionals(values: Mapping[str, np.ndarray]) -> None:
+def check_functionals(values: Mapping[str, np.ndarray], labels: Mapping[str, Labelling]) -> None:
     for name, draws in values.items():
         if not np.isfinite(draws).all():
-            raise ModelError(
-                f"Functional '{name}' is not finite in some draws. The outcome may have no "
-                "mean, as a Cauchy has none: use a quantile. Or a loss may have no single "
-                'minimum, as when a bag lacks a rare level: use `weights="dirichlet"`.'
-            )
+            cause = labels.get(name, Labelling()).not_finite
+            raise ModelError(f"Functional '{name}' is not finite in some draws. {cause}")

@@ -1,4 +1,4 @@
-"""The functionals that come with the library."""
+"""Means, quantiles and minimisers of a population."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,9 +11,9 @@ from jax.flatten_util import ravel_pytree
 from numpyro_mgp.compute.minimise import minimise
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import tables
-from numpyro_mgp.data.call import Argument, Kwargs, as_arrays
+from numpyro_mgp.data.call import Argument, as_arrays
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.functionals.population import Functional, Population
+from numpyro_mgp.functionals.population import Functional, Population, pick
 
 
 def mean(site: str | None = None, *, name: str = "mean") -> Functional:
@@ -40,7 +40,7 @@ def mean(site: str | None = None, *, name: str = "mean") -> Functional:
             weights, values = population.row_weights, population.expected()
         else:
             weights, values = population.weights, population.outcomes
-        return {name: _average(weights, _pick(values, site))}
+        return {name: jnp.tensordot(weights, pick(values, site), 1)}
 
     return functional
 
@@ -71,51 +71,9 @@ def quantile(
         raise DataError(f"`q` is {q}. Pass levels strictly between 0 and 1.")
 
     def functional(population: Population) -> dict[str, jax.Array]:
-        values = jnp.asarray(_pick(population.outcomes, site), float)
+        values = jnp.asarray(pick(population.outcomes, site), float)
         found = [_quantile(values, population.weights, level) for level in levels.flat]
         return {name: jnp.stack(found).reshape(levels.shape + values.shape[1:])}
-
-    return functional
-
-
-def average_effect(
-    treated: Kwargs,
-    control: Kwargs,
-    site: str | None = None,
-    *,
-    scale: float = 1.0,
-    name: str = "average_effect",
-) -> Functional:
-    """The mean outcome if everyone were treated, less that if no one were.
-
-    Args:
-        treated, control: the model's arguments to replace, by name. A scalar fills
-            the array that it replaces, as in ``{"arm": 1}``. Preprocessing inside the
-            model keeps the statistics and levels of the fitted data.
-        site: the outcome, if the model has several.
-        scale: multiplies the effect, to undo a standardised outcome.
-        name: the variable's name in the fit.
-
-    Returns:
-        A functional, for a method's ``functional`` option. It has the shape of one outcome.
-
-    Example:
-        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
-        >>> import numpyro_mgp as mgp
-        >>> def model(arm, y=None):
-        ...     b = numpyro.sample("b", dist.Normal(0, 10).expand([2]))
-        ...     numpyro.sample("y", dist.Normal(b[0] + b[1] * arm, 1), obs=y)
-        >>> arm = np.arange(200) % 2
-        >>> effect = mgp.functionals.average_effect({"arm": 1}, {"arm": 0})
-        >>> method = mgp.MGP(mgp.engines.Parametric(model), effect)
-        >>> fit = method.run(jax.random.key(0), arm, np.random.default_rng(0).normal(2 * arm))
-        >>> round(float(fit.posterior["average_effect"].mean()))
-        2
-    """
-
-    def functional(population: Population) -> dict[str, jax.Array]:
-        with_, without = (_pick(population.expected(**c), site) for c in (treated, control))
-        return {name: scale * _average(population.row_weights, with_ - without)}
 
     return functional
 
@@ -166,7 +124,7 @@ def least_squares(
             weights, values, rows = population.weights, population.outcomes, rows[population.rows]
         lower = jnp.linalg.cholesky(rows.T * weights @ rows)
         regular = jnp.diag(lower).min() ** 2 > 100 * jnp.finfo(lower.dtype).eps / len(X)
-        solution = jax.scipy.linalg.cho_solve((lower, True), rows.T * weights @ _pick(values, site))
+        solution = jax.scipy.linalg.cho_solve((lower, True), rows.T * weights @ pick(values, site))
         return {name: jnp.where(regular, jnp.asarray(np.linalg.inv(triangle)) @ solution, jnp.nan)}
 
     return functional
@@ -205,7 +163,7 @@ def minimizer(
     """
 
     def functional(population: Population) -> dict[str, jax.Array]:
-        members = [_pick(population.outcomes, site)]
+        members = [pick(population.outcomes, site)]
         if covariates is not None:
             members.append(jnp.asarray(_covariates(population, covariates))[population.rows])
         named = init if isinstance(init, Mapping) else {name: init}
@@ -240,18 +198,6 @@ def _covariates(population: Population, which: Argument) -> np.ndarray:
             f"{len(population.row_weights)} rows. Pass the covariates of every row."
         )
     return values
-
-
-def _pick(values: Mapping[str, jax.Array], site: str | None) -> jax.Array:
-    if site is None and len(values) == 1:
-        (site,) = values
-    if site is None or site not in values:
-        raise DataError(f"The functional's `site` is {site!r}. Pass one of {list(values)}.")
-    return values[site]
-
-
-def _average(weights: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.tensordot(weights, values, 1)
 
 
 def _quantile(values: jax.Array, weights: jax.Array, level: float) -> jax.Array:

@@ -12,8 +12,11 @@ from numpyro_mgp.structure.owners import Structure
 from numpyro_mgp.structure.rows import RowSite
 
 
-def check_simulable(structure: Structure, remedy: str) -> None:
-    """Refuse a model that does not say how to draw a new row."""
+def check_simulable(structure: Structure, remedy: str, as_observed: bool = True) -> None:
+    """Refuse a model that does not say how to draw a new row.
+
+    Unless it is wanted ``as_observed``, a row needs no censoring and no weight of its own.
+    """
     model = structure.probe.model
     if structure.series:
         raise ModelError(f"{structure.series}, so rows cannot be drawn one by one. {remedy}")
@@ -24,11 +27,11 @@ def check_simulable(structure: Structure, remedy: str) -> None:
             cause = "is a `factor`, which has no outcome to simulate"
         elif name not in model.outcomes:
             cause = "observes values that depend on latent variables"
-        elif "Censored" in family.__name__:
+        elif as_observed and "Censored" in family.__name__:
             cause = "is censored, and the model does not say how censoring arises"
         elif family.sample is dist.Distribution.sample:
             cause = "has a distribution with no `sample` method"
-        elif site.scaled:
+        elif as_observed and site.scaled:
             cause = "is weighted by `scale`, so its density is not that of an outcome"
         elif model.known["masks"][name] is None:
             cause = "has a mask that depends on latent variables"

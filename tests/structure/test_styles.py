@@ -104,8 +104,11 @@ def test_likelihoods_that_cannot_be_simulated_are_refused_where_they_must_be(nam
     cause = "factor|censored|scale"
     with pytest.raises(mgp.ModelError, match=cause):
         mgp.MGP(Parametric(model)).run(KEY, *args)
+    finite = {"horizon": 10, "tail": False}  # whose rows would need censoring or weights
     with pytest.raises(mgp.ModelError, match=cause):
-        mgp.Bayes(model, functional=mgp.functionals.mean()).run(KEY, *args)
+        mgp.MGP(mgp.engines.PosteriorPredictive(model), mgp.functionals.mean(), **finite).run(
+            KEY, *args
+        )
 
 
 def test_compare_falls_back_and_says_so():
