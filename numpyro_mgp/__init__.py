@@ -5,7 +5,7 @@ a key and then the model's own arguments, and returns ArviZ's InferenceData.
 
 - Fit: `compare` gives all of `Bayes`, `MGP` and their versions from `bag`. `describe` shows what
   would be resampled. `Sandwich`, `Gibbs` and `GPC` are other repairs.
-- Read: `summary`, `plot_intervals` and `plot_regions`.
+- Read: `summary`, `plot_forest`, `plot_intervals` and `plot_regions`; for curves, `bands`.
 - Check: `calibration` says whether bagging was needed, and `tighten` removes its margin.
   `oob_score` ranks models, and `coverage` runs a simulation study.
 - Predict: `predict`, `NewGroups`, `SplitConformal` and `FullConformal`.
@@ -40,6 +40,7 @@ from numpyro_mgp.methods.sandwich import Sandwich
 from numpyro_mgp.methods.tighten import tighten
 from numpyro_mgp.plots.band_plot import plot_bands
 from numpyro_mgp.plots.calibration_plot import plot_calibration
+from numpyro_mgp.plots.forest_plot import plot_forest
 from numpyro_mgp.plots.posterior_plots import plot_intervals, plot_regions
 from numpyro_mgp.plots.study_plots import plot_coverage, plot_paths
 from numpyro_mgp.prediction.bands import bands, evaluate_bands
@@ -80,6 +81,7 @@ __all__ = [
     "plot_bands",
     "plot_calibration",
     "plot_coverage",
+    "plot_forest",
     "plot_intervals",
     "plot_paths",
     "plot_regions",

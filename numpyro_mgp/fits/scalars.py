@@ -57,14 +57,7 @@ def scalar_entries(
     result: dict[str, dict[str, np.ndarray]] = {}
     missing = set(names or ())
     for method, posterior in posteriors.items():
-        try:
-            chosen = {dim: x for dim, x in (coords or {}).items() if dim in posterior.dims}
-            places = {dim: _selection(posterior.get_index(dim), x) for dim, x in chosen.items()}
-            posterior = posterior.assign_coords({dim: posterior[dim] for dim in chosen}).isel(
-                places
-            )
-        except KeyError as error:
-            raise DataError(f"`coords` has a label that fit '{method}' lacks: {error}") from error
+        posterior = selected(posterior, coords, method)
         found: dict[str, np.ndarray] = {}
         for name in names or map(str, posterior.data_vars):
             variable = name if name in posterior.data_vars else name.partition("[")[0]
@@ -79,6 +72,16 @@ def scalar_entries(
         known = sorted({str(name) for p in posteriors.values() for name in p.data_vars})
         raise DataError(f"No fit has {sorted(missing)}. Choose `var_names` from {known}.")
     return result
+
+
+def selected(posterior: xr.Dataset, coords: Coords | None, method: str) -> xr.Dataset:
+    """The part with these labels. It keeps every dimension."""
+    try:
+        chosen = {dim: x for dim, x in (coords or {}).items() if dim in posterior.dims}
+        places = {dim: _selection(posterior.get_index(dim), x) for dim, x in chosen.items()}
+        return posterior.assign_coords({dim: posterior[dim] for dim in chosen}).isel(places)
+    except KeyError as error:
+        raise DataError(f"`coords` has a label that fit '{method}' lacks: {error}") from error
 
 
 def listed(var_names: str | Sequence[str]) -> list[str]:

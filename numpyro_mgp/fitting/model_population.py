@@ -13,10 +13,10 @@ import pandas as pd
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.seeds import as_key, key_data
-from numpyro_mgp.compute.tracing import Program
+from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.data.columns import Columns, columns_of, is_traced
-from numpyro_mgp.errors import ModelError
+from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.fitting.means import mean_of
 from numpyro_mgp.fitting.preprocessing import Point, Rerun, TraceFn, hold_preprocessing
 from numpyro_mgp.functionals.population import (
@@ -53,8 +53,8 @@ class ModelPopulation(Population):
     def _rebound(self) -> Self:
         fitted, points = columns_of(self._structure.probe.model.call), self._trial_points()
         rerun = hold_preprocessing(self._rerun, fitted, points)
-        if _has_new_codes(fitted, columns_of(self.call)):
-            self._check_codes(rerun, points[0])
+        if not any(map(is_traced, (changed := columns_of(self.call)).values())):
+            self._check_change(rerun, points[0], _has_new_codes(fitted, changed))
         return replace(self, _changed=rerun)
 
     def _means(self) -> Arrays:
@@ -134,14 +134,28 @@ class ModelPopulation(Population):
         positions = position, position + rng.uniform(0.2, 0.5, len(position))
         return [self._point(x.astype(float_dtype()), key_data(rng)) for x in positions]
 
-    def _check_codes(self, rerun: TraceFn, point: Point) -> None:
-        def terms(point: Point) -> list[jax.Array]:
+    def _check_change(self, rerun: TraceFn, point: Point, has_new_codes: bool) -> None:
+        """Later steps would clip an index that is out of range, and fill in a NaN."""
+
+        def read(point: Point) -> dict[str, tuple[jax.Array, jax.Array]]:
             trace = rerun(point._replace(key=as_key(point.key)))
-            return [read_site(trace[name]).log_prob() for name in self._structure.rows.sites]
+            sites = {name: read_site(trace[name]) for name in self._structure.rows.sites}
+            return {k: (x.log_prob(), is_undefined(x) & x.mask) for k, x in sites.items()}
 
         with jax.core.eval_context():
-            rows, remedy = [len(self.row_weights)], "Change it to a level that the data have."
-            check_indices(Program.trace(terms, point), point, rows=rows, remedy=remedy)
+            program = Program.trace(read, point)
+            if has_new_codes:
+                rows, remedy = [len(self.row_weights)], "Change it to a level that the data have."
+                terms = program.select(lambda found: [x[0] for x in found.values()])
+                check_indices(terms, point, rows=rows, remedy=remedy)
+            found = run(program.select(lambda found: {k: x[1] for k, x in found.items()}), point)
+        for name, bad in jax.device_get(found).items():
+            if bad.any():
+                raise DataError(
+                    f"Site '{name}' has no valid distribution at {bad.sum()} rows under this "
+                    f"change, the first at {np.argwhere(np.atleast_1d(bad))[0].tolist()}. Check it "
+                    "for NaN, or for values outside the model's domain."
+                )
 
     def _read(self, rerun: TraceFn, key: jax.Array) -> dict[str, Site]:
         trace = rerun(self._point(self._position, key))
@@ -194,6 +208,15 @@ def uncensored(site: Site) -> Site:
     return site._replace(base=site.base.base_dist) if isinstance(site.base, _CENSORED) else site
 
 
+def is_undefined(site: Site) -> jax.Array:
+    """Which terms have no distribution, as where a covariate is NaN."""
+    law = uncensored(site).base
+    anything = jnp.zeros(site.shape + law.event_shape, jnp.result_type(site.value))
+    found = jnp.isnan(law.log_prob(law.support.feasible_like(anything)))
+    # This one's density hides a NaN.
+    return found | jnp.isnan(law.logits) if isinstance(law, dist.BernoulliLogits) else found
+
+
 def by_row(structure: Structure, name: str, array: np.ndarray) -> np.ndarray:
     """`rows_first` of data, which stay known while a functional is traced."""
     axes = structure.rows.sites[name].axes
@@ -213,8 +236,6 @@ def _fresh_sites(structure: Structure) -> list[str]:
 
 def _has_new_codes(fitted: Columns, changed: Columns) -> bool:
     """Whether whole numbers or labels took values that the fit's check of indices has not met."""
-    if any(map(is_traced, changed.values())):
-        return False
     pairs = ((fitted[path].values, x.values) for path, x in changed.items() if path in fitted)
     return any(
         not pd.Series(np.ravel(new)).isin(np.ravel(old)).all()

@@ -1,6 +1,5 @@
 """Each row's share of a model's population, which holds masked rows and heeds survey weights."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import jax
@@ -13,7 +12,7 @@ from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.tracing.dependence import NOBODY, sole_owners
 from numpyro_mgp.data.columns import columns_of
 from numpyro_mgp.errors import ModelError
-from numpyro_mgp.fitting.model_population import REMEDY, by_row, has_fresh_latents, uncensored
+from numpyro_mgp.fitting.model_population import REMEDY, by_row, has_fresh_latents, is_undefined
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.model.sites import constrain, read_site, trace_model
 from numpyro_mgp.resampling.design import Design
@@ -125,21 +124,11 @@ def _are_defined(structure: Structure) -> np.ndarray:
     """Which rows have a distribution. One whose covariates are missing has none."""
     probe = structure.probe
 
-    def signs() -> dict[str, list[jax.Array]]:
+    def undefined() -> dict[str, jax.Array]:
         values = probe.model.unravel(jnp.asarray(probe.position, float))
-        trace, found = trace_model(probe.model.call, constrain(values)), {}
-        for name in structure.rows.sites:
-            site = uncensored(read_site(trace[name]))
-            law, shape = site.base, site.shape + site.base.event_shape
-            anything = law.support.feasible_like(jnp.zeros(shape, jnp.result_type(site.value)))
-            found[name] = [jnp.isnan(law.log_prob(anything))]
-            with suppress(NotImplementedError):  # a Bernoulli's density hides a NaN
-                found[name].append(jnp.broadcast_to(jnp.isnan(law.mean), shape))
-        return found
+        trace = trace_model(probe.model.call, constrain(values))
+        return {name: is_undefined(read_site(trace[name])) for name in structure.rows.sites}
 
-    defined = np.ones(structure.rows.count, bool)
-    for name, arrays in Program.trace(signs).fold().constants.items():
-        for array in arrays:
-            is_nan = by_row(structure, name, array).reshape(len(defined), -1).all(1)
-            defined &= ~is_nan | is_nan.all()  # as a Cauchy's mean is
-    return defined
+    found = Program.trace(undefined).fold().constants
+    rows = (by_row(structure, name, x) for name, x in found.items())
+    return ~np.column_stack([x.reshape(len(x), -1) for x in rows]).any(1)

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from numpyro_mgp.errors import DataError
+from numpyro_mgp.fits.inference_data import Coords
+from numpyro_mgp.fits.scalars import SomeFits, VarNames, scalar_draws
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -40,6 +43,32 @@ def panels(titles: Sequence[str], height: float, **options: Any) -> tuple[Figure
     for ax in axes.flat[len(titles) :]:
         ax.set_visible(False)
     return figure, list(axes.flat[: len(titles)])
+
+
+def new_axes(width: float, height: float) -> Axes:
+    return plt.subplots(figsize=(width, height), layout="constrained")[1]
+
+
+def varying_draws(
+    fits: SomeFits, var_names: VarNames, coords: Coords | None
+) -> tuple[list[str], dict[str, dict[str, np.ndarray]]]:
+    """The labels worth a row, and each method's draws of them that are not NaN.
+
+    An entry that is the same in every draw has none, unless nothing else was asked for.
+    """
+    draws = scalar_draws(fits, var_names, coords)
+    labels = list(dict.fromkeys(label for found in draws.values() for label in found))
+    varying = {k for found in draws.values() for k, x in found.items() if not _is_fixed(x)}
+    labels = [label for label in labels if label in varying or not varying]
+    return labels, {
+        method: {k: found[k] for k in labels if k in found and not np.isnan(found[k]).any()}
+        for method, found in draws.items()
+    }
+
+
+def _is_fixed(draws: np.ndarray) -> bool:
+    """A correlation matrix has ones that differ by rounding."""
+    return bool(np.ptp(draws) == 0 or np.abs(draws - 1).max() < 1e-6)
 
 
 def colour_of(index: int) -> str:

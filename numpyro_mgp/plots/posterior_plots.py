@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,8 +12,16 @@ from scipy.stats import gaussian_kde
 
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.inference_data import Coords
-from numpyro_mgp.fits.scalars import SomeFits, VarNames, check_prob, fallbacks, scalar_draws
-from numpyro_mgp.plots.panels import NOTE_WIDTH, as_text, colour_of, method_label, panels
+from numpyro_mgp.fits.scalars import SomeFits, VarNames, check_prob, fallbacks
+from numpyro_mgp.plots.panels import (
+    NOTE_WIDTH,
+    as_text,
+    colour_of,
+    method_label,
+    new_axes,
+    panels,
+    varying_draws,
+)
 
 # Scott's rule suits the peak, and leaves the outer contours ragged.
 _SMOOTHING = 1.6
@@ -28,7 +35,8 @@ def plot_intervals(
     Args:
         fits: a dict of fits as `compare` returns, a list of fits, or one. A fit that `compare`
             copied after a fallback is labelled as a copy, and dashed.
-        var_names: variables, or single labels such as ``"beta[age]"``; by default, all.
+        var_names: variables, or single labels such as ``"beta[age]"``; by default, all. Entries
+            that are fixed, as half of a Cholesky factor is, get no panel.
         coords: the labels to keep along each dimension, as in ArviZ.
         prob: the probability of the outer equal-tailed interval.
 
@@ -44,8 +52,7 @@ def plot_intervals(
         'mean'
     """
     check_prob(prob)
-    draws, notes = scalar_draws(fits, var_names, coords), fallbacks(fits)
-    labels = list(dict.fromkeys(label for found in draws.values() for label in found))
+    (labels, draws), notes = varying_draws(fits, var_names, coords), fallbacks(fits)
     figure, axes = panels(labels, 0.8 + (0.4 if notes else 0.25) * len(draws), sharey=True)
     figure.set_figwidth(figure.get_figwidth() + NOTE_WIDTH * bool(notes))
     for ax, label in zip(axes, labels, strict=True):
@@ -102,15 +109,13 @@ def plot_regions(
     levels = sorted(np.atleast_1d(probs), reverse=True)
     for level in levels:
         check_prob(level)
-    draws, notes = scalar_draws(fits, var_names, coords), fallbacks(fits)
-    labels = list(next(iter(draws.values())))
+    (labels, draws), notes = varying_draws(fits, var_names, coords), fallbacks(fits)
     if len(labels) != 2 or any(list(found) != labels for found in draws.values()):
         raise DataError(
             f"A joint region needs the same two parameters in every fit, but got "
             f"{labels[:6]}. Choose two with `var_names` or `coords`."
         )
-    if ax is None:
-        ax = plt.subplots(figsize=(5.5, 7 if notes else 5.5), layout="constrained")[1]
+    ax = ax or new_axes(5.5, 7 if notes else 5.5)
     top = ax.inset_axes((0, 1.02, 1, 0.16), sharex=ax)
     right = ax.inset_axes((1.02, 0, 0.16, 1), sharey=ax)
     handles = []

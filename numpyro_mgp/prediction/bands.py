@@ -1,6 +1,7 @@
-"""Bands around new groups' predictions, and how they fare on held-out groups."""
+"""Bands around a fit's curves or new groups' predictions, and how they fare on held-out groups."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -8,31 +9,40 @@ import pandas as pd
 
 from numpyro_mgp.data.call import Argument, as_arrays
 from numpyro_mgp.errors import DataError, check_positive
-from numpyro_mgp.fits.inference_data import Fit, group_of
-from numpyro_mgp.fits.scalars import VarNames, check_prob
+from numpyro_mgp.fits.inference_data import Coords, Fit, group_of, is_fit
+from numpyro_mgp.fits.labels import as_text
+from numpyro_mgp.fits.scalars import SomeFits, VarNames, by_method, check_prob, listed, selected
+
+_SIMULTANEOUS = ["simultaneous_lower", "simultaneous_upper"]
 
 
 def bands(
-    prediction: Fit,
+    prediction: SomeFits,
     var_names: VarNames = None,
     *,
+    coords: Coords | None = None,
     prob: float = 0.9,
     multiplier: float | None = None,
 ) -> pd.DataFrame:
-    """Pointwise and simultaneous bands for what `NewGroups` predicted.
+    """Pointwise and simultaneous bands for a fit's curves, or for what `NewGroups` predicted.
 
-    A simultaneous band is the pointwise one, widened about the median until it holds all of
-    a group's rows that were not given, in all the chosen variables, with probability ``prob``.
+    A simultaneous band is the pointwise one, widened about the median until it holds a whole curve
+    with probability ``prob``. For a new group, that is all of its rows that were not given, in all
+    the chosen variables.
 
     Args:
-        prediction: what `NewGroups.predict` returned.
-        var_names: outcomes, or their noiseless ``<site>_mean``; by default, all outcomes.
+        prediction: a fit, a dict or a list of fits, or what `NewGroups.predict` returned.
+        var_names: a fit's variables, each a curve along its last axis; by default, all that have
+            an axis. Or predicted outcomes, or their noiseless ``<site>_mean``; by default, all.
+        coords: the labels to keep along each dimension of a fit, as in ArviZ.
         prob: the probability of each kind of band.
         multiplier: widen by this, from `evaluate_bands`, and not by what the model implies.
 
     Returns:
-        By (variable, row): ``group``, ``given``, ``median``, ``lower``, ``upper``,
-        ``simultaneous_lower`` and ``simultaneous_upper``.
+        By (variable, row), after ``method`` if several fits were passed: ``median``, ``lower``,
+        ``upper``, ``simultaneous_lower`` and ``simultaneous_upper``. For a fit, ``x`` has the
+        labels of the last axis, and ``group`` those of any others. For a prediction, ``group`` is
+        the row's, and ``given`` says whether its outcome was.
 
     Example:
         >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
@@ -49,15 +59,60 @@ def bands(
         >>> table = mgp.bands(prediction, prob=0.9).loc["y"]
         >>> len(table), bool((table["simultaneous_upper"] > table["upper"]).all())
         (60, True)
+        >>> mgp.bands(fit, "level").shape
+        (20, 7)
     """
+    check_prob(prob)
+    if not _is_prediction(prediction):
+        return _of_curves(prediction, var_names, coords, prob, multiplier)
+    if coords is not None:
+        raise DataError("`coords` selects from a fit. Select rows of the table instead.")
     table, draws = _pointwise(prediction, var_names, prob)
+    wanted = ~table["given"] | table.groupby("group")["given"].transform("all")
+    return _widened(table, _deviations(table, draws) * wanted.values, prob, multiplier)
+
+
+def _is_prediction(value: SomeFits) -> bool:
+    return hasattr(value, "predictions_constant_data")
+
+
+def _of_curves(
+    fits: SomeFits,
+    var_names: VarNames,
+    coords: Coords | None,
+    prob: float,
+    multiplier: float | None,
+) -> pd.DataFrame:
+    if not isinstance(fits, dict | list | tuple) and not is_fit(fits):
+        raise DataError("Pass a fit, several, or what `NewGroups.predict` returns.")
+    posteriors, tables = by_method(fits), {}
+    curves = [str(k) for x in posteriors.values() for k in x.data_vars if x[k].ndim > 2]
+    names = list(dict.fromkeys(curves if var_names is None else listed(var_names)))
+    if not names or set(names) - set(curves):
+        raise DataError(f"`var_names` is {names}. Choose from the curves {sorted(set(curves))}.")
+    for method, posterior in posteriors.items():
+        for name in filter(posterior.data_vars.__contains__, names):
+            variable = selected(posterior, coords, method)[name].transpose("chain", "draw", ...)
+            draws = variable.values.reshape(variable.shape[0] * variable.shape[1], -1).astype(float)
+            cells = list(product(*(variable[dim].values for dim in variable.dims[2:])))
+            places = {"group": [as_text(x[:-1]) for x in cells], "x": [x[-1] for x in cells]}
+            table = pd.DataFrame(places | _quantiles(draws, prob))
+            table = _widened(table, _deviations(table, draws), prob, multiplier)
+            # Widening must not take a probability or a density out of its range.
+            if not (draws < 0).any():
+                top = np.inf if (draws > 1).any() else 1
+                table[_SIMULTANEOUS] = table[_SIMULTANEOUS].clip(0, top)
+            tables[method, name] = table
+    table = pd.concat(tables, names=["method", "variable", "row"])
+    table.attrs["prob"] = prob
+    return table.droplevel("method") if is_fit(fits) else table
+
+
+def _widened(
+    table: pd.DataFrame, deviations: np.ndarray, prob: float, multiplier: float | None
+) -> pd.DataFrame:
     if multiplier is None:
-        wanted = ~table["given"] | table.groupby("group")["given"].transform("all")
-        worst = (
-            pd.DataFrame((_deviations(table, draws) * wanted.values).T)
-            .groupby(table["group"].values)
-            .max()
-        )
+        worst = pd.DataFrame(deviations.T).groupby(table["group"].values).max().clip(lower=1)
         factor = worst.quantile(prob, axis=1, interpolation="higher")[table["group"]].values
     else:
         check_positive("multiplier", multiplier)
@@ -148,7 +203,7 @@ def _pointwise(
     prediction: Fit, var_names: VarNames, prob: float
 ) -> tuple[pd.DataFrame, np.ndarray]:
     check_prob(prob)
-    if "predictions_constant_data" not in prediction:
+    if not _is_prediction(prediction):
         raise DataError("Pass what `NewGroups.predict` returns.")
     drawn, known = (group_of(prediction, x) for x in ("predictions", "predictions_constant_data"))
     sites = [str(name).removesuffix("_group") for name in known if str(name).endswith("_group")]
@@ -161,13 +216,16 @@ def _pointwise(
         columns.append(draws := draws.reshape(len(draws), -1))
         group, given = (known[f"{site}_{x}"].values.ravel() for x in ("group", "given"))
         width = draws.shape[1] // len(group)
-        lower, median, upper = np.quantile(draws, [(1 - prob) / 2, 0.5, (1 + prob) / 2], axis=0)
-        # Counts can have a median at the end of their interval.
-        down, up = np.maximum([median - lower, upper - median], draws.std(0) / 4 + 1e-30)
         values = {"group": group.repeat(width), "given": given.repeat(width) * (name == site) > 0}
-        values |= {"median": median, "lower": lower, "upper": upper, "down": down, "up": up}
-        tables[name] = pd.DataFrame(values)
+        tables[name] = pd.DataFrame(values | _quantiles(draws, prob))
     return pd.concat(tables, names=["variable", "row"]), np.concatenate(columns, 1)
+
+
+def _quantiles(draws: np.ndarray, prob: float) -> dict[str, np.ndarray]:
+    lower, median, upper = np.quantile(draws, [(1 - prob) / 2, 0.5, (1 + prob) / 2], axis=0)
+    # Counts can have a median at the end of their interval.
+    down, up = np.maximum([median - lower, upper - median], draws.std(0) / 4 + 1e-30)
+    return {"median": median, "lower": lower, "upper": upper, "down": down, "up": up}
 
 
 def _deviations(table: pd.DataFrame, values: np.ndarray) -> np.ndarray:

@@ -213,6 +213,7 @@ X, ARM, Y = interacting(np.random.default_rng(0))
         (ARMS, {"contrast": "log"}, "odds_ratio"),
         (({"arm": 2}, {"arm": 0}), {"randomised": True}, "effective 0 observed"),
         (({"arm": 2}, {"arm": 0}), {"propensity": 0.3}, "neither arm"),
+        (({"x": np.where(X > 2, np.nan, X)}, {}), {}, "no valid distribution"),
         (({"arm": 1}, {}), {"randomised": True}, "no one arm"),
         (({"arm": "drug"}, {"arm": 0}), {}, "no fitted row"),
     ],
