@@ -7,6 +7,7 @@ from numpyro_mgp.engines.schedule import Schedule
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.mcmc.nuts import NUM_WARMUP, NutsSampler, check_nuts_options
+from numpyro_mgp.mcmc.routes import bind_posterior
 from numpyro_mgp.model.kernels import ModelOrKernel
 
 
@@ -15,7 +16,7 @@ class PosteriorPredictive:
     """Simulate each new row from the Bayesian posterior predictive of all before it.
 
     By de Finetti's theorem that is the same as drawing the parameters once from the
-    posterior and the rows independently given them, so one NUTS fit serves all paths.
+    posterior and the rows independently given them, so one MCMC fit serves all paths.
     ``run`` takes the model's arguments, and the posterior's variables are its sites.
 
     Args:
@@ -50,4 +51,4 @@ class PosteriorPredictive:
                 "`PosteriorPredictive` draws each limit at once, so it has no paths and no "
                 "horizon to check. Leave out `record_paths`."
             )
-        return NutsSampler.create(self.model, request, args, kwargs, self.num_warmup, self.burn_in)
+        return bind_posterior(self.model, request, args, kwargs, self.num_warmup, self.burn_in)

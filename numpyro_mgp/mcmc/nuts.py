@@ -11,20 +11,18 @@ from numpyro_mgp.compute import runtime
 from numpyro_mgp.compute.batching import chunk_size, concatenate
 from numpyro_mgp.compute.runtime import parallel_map
 from numpyro_mgp.compute.sharing import shared
-from numpyro_mgp.data.call import Args, Call, Kwargs
 from numpyro_mgp.errors import DataError, ModelError, check_count, check_memory, warn
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Attrs, Draws
-from numpyro_mgp.jobs.sampler import Identity, Request
+from numpyro_mgp.jobs.sampler import Identity
 from numpyro_mgp.mcmc.bag_chains import Tuning, tuning_from
 from numpyro_mgp.mcmc.bagged import sample_bags
 from numpyro_mgp.mcmc.centring import Decentred, decentre
 from numpyro_mgp.mcmc.kernel import Settings
 from numpyro_mgp.mcmc.pilot import NUM_CHAINS, Pilot, PilotRun
 from numpyro_mgp.model.kernels import ModelOrKernel, as_kernel
-from numpyro_mgp.model.start import read_model
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.urn import draw_rows
 from numpyro_mgp.structure.density import Densities
@@ -57,20 +55,6 @@ class NutsSampler(BoundModel):
     num_warmup: int
     burn_in: int | None
 
-    @classmethod
-    def create(
-        cls,
-        model: ModelOrKernel,
-        request: Request,
-        args: Args,
-        kwargs: Kwargs,
-        num_warmup: int,
-        burn_in: int | None,
-    ) -> "NutsSampler":
-        kernel = as_kernel(model)
-        probe = read_model(Call(kernel.model, args, kwargs))
-        return cls(probe, request, model, Settings.from_kernel(kernel), num_warmup, burn_in)
-
     @property
     def identity(self) -> Identity:
         parts = super().identity
@@ -95,7 +79,10 @@ class NutsSampler(BoundModel):
         counts = {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
         return sampled._replace(stats=stats | counts)
 
-    def draw(self, job: Job, bags: np.ndarray | None = None) -> Sampled:
+    def draw(self, job: Job) -> Sampled:
+        return self.by_kernel(job)
+
+    def by_kernel(self, job: Job, bags: np.ndarray | None = None) -> Sampled:
         """For all of the job's bags, or for these."""
         if job.bags:
             tuning = job.tasks.once("pilot", lambda: self._tuning(job))

@@ -8,22 +8,25 @@ from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs.draws import Attrs
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.mcmc.nuts import NUM_WARMUP, NutsSampler, check_nuts_options
+from numpyro_mgp.mcmc.routes import bind_posterior
 from numpyro_mgp.methods.base import Method
 from numpyro_mgp.model.kernels import ModelOrKernel
 
 
 @dataclass(frozen=True, eq=False)
 class Bayes(Method):
-    """The Bayesian posterior, by NUTS.
+    """The Bayesian posterior, by MCMC.
 
     Args:
-        model: a NumPyro model, or a NUTS or HMC kernel that holds one.
+        model: a NumPyro model, or a NUTS or HMC kernel that holds one. A kernel runs itself.
+            A model gets independence Metropolis if its posterior passes the checks for that,
+            and otherwise NUTS; the posterior's ``sampler`` attribute says which.
         num_samples: the draws in all four chains together.
         functional: a function of the population, or a list of them. See `functionals`.
         log_likelihood: whether to store the terms that ``az.loo`` needs.
-        num_warmup: the transitions that adapt each chain on the full data.
+        num_warmup: the transitions that adapt each NUTS chain on the full data.
         burn_in: under `bag`, the transitions that start each bag; by default, five
-            autocorrelation times. An audit lengthens one that is too short.
+            autocorrelation times. An audit lengthens one that is too short. A number selects NUTS.
         data_sites: the sites that are data, where `describe` shows others: their names,
             lists of those that share rows, as in ``[["a"], ["b"]]``, or each one's row
             axis or axes, as in ``{"y": 0}``.
@@ -62,7 +65,7 @@ class Bayes(Method):
         return self._request(self.functional)
 
     def bind(self, request: Request, args: Args, kwargs: Kwargs) -> NutsSampler:
-        return NutsSampler.create(self.model, request, args, kwargs, self.num_warmup, self.burn_in)
+        return bind_posterior(self.model, request, args, kwargs, self.num_warmup, self.burn_in)
 
     def labels(self, bagged: bool) -> Attrs:
         return {"method": "BayesBag" if bagged else "Bayes"}

@@ -35,6 +35,7 @@ PARAMETRIC = mgp.MGP(Parametric(regression))
 KILLED = """
 import os, pathlib, signal, sys
 from helpers import KEY, regression, regression_data
+from numpyro.infer import NUTS
 import numpyro_mgp as mgp
 
 def replace(path, target, real=pathlib.Path.replace):
@@ -43,7 +44,7 @@ def replace(path, target, real=pathlib.Path.replace):
     return real(path, target)
 
 pathlib.Path.replace = replace
-method = mgp.bag(mgp.Bayes(regression), 24, checkpoint=sys.argv[1], chunk_size=4)
+method = mgp.bag(NUTS(regression), 24, checkpoint=sys.argv[1], chunk_size=4)
 method.run(KEY, *regression_data(200))
 """
 
@@ -188,7 +189,7 @@ def test_a_study_resumes_and_refuses_other_data(tmp_path):
         study(7, sd=2, checkpoint=tmp_path)
 
 
-@pytest.mark.parametrize("method", [PARAMETRIC, mgp.Bayes(regression)], ids=type)
+@pytest.mark.parametrize("method", [PARAMETRIC, regression, NUTS(regression)], ids=type)
 def test_an_extended_fit_is_the_longer_run(method, tmp_path):
     def bagged(count):
         return mgp.bag(method, count, log_likelihood=True, coords={"coefficient": ["a", "b"]})

@@ -34,8 +34,13 @@ X, Y = correlated_design()
 
 @pytest.mark.parametrize(
     "kernel",
-    [known_scale, HMC(known_scale), NUTS(known_scale, forward_mode_differentiation=True)],
-    ids=["model", "HMC", "forward mode"],
+    [
+        known_scale,
+        NUTS(known_scale),
+        HMC(known_scale),
+        NUTS(known_scale, forward_mode_differentiation=True),
+    ],
+    ids=["model", "NUTS", "HMC", "forward mode"],
 )
 def test_matches_the_conjugate_posterior(kernel):
     assert_moments(batches(mgp.Bayes(kernel).run(KEY, X, Y), "beta"), *conjugate(X, Y))
@@ -45,7 +50,8 @@ def test_copes_with_raw_units_in_float32():
     rng = np.random.default_rng(1)
     year = rng.integers(1990, 2020, 50)
     raw = np.column_stack([np.ones(50), year, rng.normal(5e4, 1e4, 50)])
-    assert_moments(batches(mgp.Bayes(known_scale).run(KEY, raw, Y), "beta"), *conjugate(raw, Y))
+    for route in known_scale, NUTS(known_scale):
+        assert_moments(batches(mgp.Bayes(route).run(KEY, raw, Y), "beta"), *conjugate(raw, Y))
 
 
 def test_bayesbag_has_the_exact_variance_of_a_conjugate_mean():

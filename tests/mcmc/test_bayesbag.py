@@ -58,12 +58,13 @@ def near_separation():
 @pytest.mark.parametrize("problem", [outlier, overdispersion, funnel, near_separation])
 def test_matches_brute_force_refits(problem):
     model, data = problem()
-    fit = mgp.bag(NUTS(model)).run(KEY, *data)
-    assert fit.posterior.attrs["weights"] == "multinomial"
-    assert fit.posterior.attrs["audit_passed"]
     reference = refit(model, by_rows(*data), 300, target_accept_prob=0.9)
-    for name, expected in reference.items():
-        assert_same_law(batches(fit, name), expected)
+    for route in NUTS(model), model:
+        fit = mgp.bag(route).run(KEY, *data)
+        assert fit.posterior.attrs["weights"] == "multinomial"
+        assert fit.posterior.attrs["audit_passed"]
+        for name, expected in reference.items():
+            assert_same_law(batches(fit, name), expected)
 
 
 def test_bags_unlike_the_full_fit_are_tuned_on_their_own():

@@ -72,6 +72,10 @@ class Graph:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and (self._key is other._key or self._key == other._key)
 
+    @cached_property
+    def size(self) -> int:
+        return max((self.avals[v].size for op in self.ops for v in op.outputs), default=1)
+
     def environment(self, data: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Any]:
         given = zip(self.data + self.inputs, (*data, *inputs), strict=True)
         return {**self.literals, **dict(given)}

@@ -66,8 +66,7 @@ class Program:
     @property
     def size(self) -> int:
         """The number of values in the largest array that the program handles."""
-        made = (v for op in self.graph.ops for v in op.outputs)
-        return max((self.graph.avals[v].size for v in made), default=1)
+        return self.graph.size
 
     @property
     def constants(self) -> Tree:
