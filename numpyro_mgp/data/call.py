@@ -109,6 +109,8 @@ jax.tree_util.register_pytree_node(
 
 
 def is_frame(value: Argument) -> bool:
+    if is_polars(value) and hasattr(value, "collect"):
+        raise DataError("A `LazyFrame` holds no rows yet. Pass `frame.collect()`.")
     return hasattr(value, "columns") and not isinstance(value, dict)
 
 
@@ -167,9 +169,16 @@ def as_arrays(value: Argument, frame: Callable[[Argument], Argument] = _frame_as
             array = _numbers(np.array(item, dtype=object))
             return item if array.dtype == object else array
         item = np.asarray(item.to_numpy()) if is_series(item) else item
-        return _numbers(item) if isinstance(item, np.ndarray) and item.dtype == object else item
+        if not isinstance(item, np.ndarray):
+            return item
+        return _numbers(item) if item.dtype == object else native(item)
 
     return map_items(convert, value)
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    """In the machine's byte order, which JAX needs and FITS or netCDF 3 files lack."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def on_device(tree: Tree) -> Tree:
@@ -185,7 +194,7 @@ def device_item(item: Argument) -> Argument:
 
     if is_grid(item) or not any(map(is_numeric, jax.tree.leaves(item))):
         return item
-    return jax.tree.map(lambda x: jax.device_put(x) if is_numeric(x) else x, item)
+    return jax.tree.map(lambda x: jax.device_put(native(x)) if is_numeric(x) else x, item)
 
 
 def like(old: Argument, value: Argument) -> Argument:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import zlib
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from numbers import Real
@@ -13,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from numpyro_mgp.data.call import Argument, Call, columns_in, is_frame, is_grid
+from numpyro_mgp.data.call import Argument, Call, columns_in, is_frame, is_grid, native
 
 # An argument's name, then the keys that lead into it.
 Path: TypeAlias = tuple[str, ...]
@@ -51,6 +52,20 @@ def with_columns(call: Call, columns: Columns) -> Call:
     names = {path[0] for path in columns}
     changes = {k: _built(x, (k,), columns) for k, x in call.arguments.items() if k in names}
     return with_arguments(call, changes)
+
+
+def shaped_like(call: Call, known: Columns) -> Call:
+    """With one column as a vector or a matrix, whichever it was before."""
+    columns, changes = columns_of(call), {}
+    for path, old in known.items():
+        parts = [x for at, x in columns.items() if at[: len(path)] == path and INDEX not in at]
+        if len(parts) != 1 or not old.values.ndim:
+            continue
+        values, shape = parts[0].values, old.values.shape
+        is_alike = path in columns and values.ndim == len(shape)
+        if values.ndim and not is_alike and {*shape[1:], *values.shape[1:]} <= {1}:
+            changes[path] = parts[0].with_values(values.reshape(-1, *shape[1:]))
+    return with_columns(call, changes)
 
 
 def with_arguments(call: Call, changes: Mapping[str, Argument]) -> Call:
@@ -107,7 +122,16 @@ def _labels(frame: Argument) -> list[str]:
     return [name + "'" * count for name, count in zip(names, repeats, strict=True)]
 
 
-def _children(value: Argument) -> dict[Any, Argument]:
+def _is_structured(value: Argument) -> bool:
+    return isinstance(value, np.ndarray) and bool(value.dtype.names)
+
+
+def children_of(value: Argument) -> dict[Any, Argument]:
+    """What a container holds, by key."""
+    if isinstance(value, xr.Dataset):
+        return {name: value[name] for name in value.variables}
+    if _is_structured(value):
+        return {name: value[name] for name in value.dtype.names}
     if isinstance(value, dict):
         is_lookup = len(value) > _MAX_SETTINGS and all(map(np.isscalar, value.values()))
         return {} if is_lookup else value
@@ -118,17 +142,21 @@ def _children(value: Argument) -> dict[Any, Argument]:
     if callable(value) or hasattr(value, "shape"):  # a network, say, or a sparse matrix
         return {}
     # Only what another object holds directly, since it may lead anywhere.
-    return {k: x for k, x in getattr(value, "__dict__", {}).items() if _holder(x) or _is_frame(x)}
+    return {k: x for k, x in getattr(value, "__dict__", {}).items() if holder_of(x) or _is_frame(x)}
 
 
 def _split(value: Argument, path: Path) -> Iterator[tuple[Path, Column]]:
     if _is_frame(value):
         for label, part in zip(_labels(value), columns_in(value), strict=True):
             yield (*path, label), Column(_values(part), _library(value))
-    elif holder := _holder(value):
+    elif holder := holder_of(value):
         yield path, Column(_values(value), holder)
+    elif hasattr(value, "shape") and not callable(value) and (arrays := _stored(value)):
+        # A sparse matrix has no columns to join, but a fit can tell whether it has changed.
+        digest = zlib.crc32(b"".join(np.asarray(x).tobytes() for x in arrays))
+        yield (*path, "<digest>"), Column(np.array(float(digest)), "number")
     else:
-        for key, child in _children(value).items():
+        for key, child in children_of(value).items():
             yield from _split(child, (*path, str(key)))
     if isinstance(value, pd.Series | pd.DataFrame):
         for level, name in enumerate(value.index.names):
@@ -136,7 +164,14 @@ def _split(value: Argument, path: Path) -> Iterator[tuple[Path, Column]]:
             yield (*path, INDEX, str(level), str(name or "")), Column(values, "pandas")
 
 
-def _holder(value: Argument) -> str:
+def _stored(value: Argument) -> list[Values]:
+    parts = jax.tree.leaves(list(getattr(value, "__dict__", {}).values()))
+    arrays = [x for x in parts if holder_of(x) in ("numpy", "jax")]
+    return [] if any(isinstance(x, jax.core.Tracer) for x in arrays) else arrays
+
+
+def holder_of(value: Argument) -> str:
+    """Empty for what is not a column."""
     if isinstance(value, jax.Array):
         return "jax" if isinstance(value.dtype, np.dtype) else ""
     if isinstance(value, np.ndarray):
@@ -144,11 +179,8 @@ def _holder(value: Argument) -> str:
     if isinstance(value, Real):
         return "number"
     if type(value) in (list, tuple, range):
-        return (
-            ("tuple" if type(value) is tuple else "list")
-            if len(value) and is_grid(list(value))
-            else ""
-        )
+        is_column = is_grid(list(value)) or not len(value)
+        return ("tuple" if type(value) is tuple else "list") if is_column else ""
     return (_library(value) or "numpy") if hasattr(value, "to_numpy") else ""
 
 
@@ -168,7 +200,7 @@ def _values(value: Argument) -> Values:
         return value.astype(float).filled(np.nan)
     array = np.asarray(value.to_numpy() if hasattr(value, "to_numpy") else value)
     if array.dtype.kind not in "OUST":
-        return array
+        return native(array)
     array = array.astype(object)
     is_numbers = pd.api.types.infer_dtype(array.ravel()) in _NUMBERS
     if is_numbers or pd.isna(array).all():
@@ -195,10 +227,20 @@ def _built(template: Argument, path: Path, columns: Columns) -> Argument:
             return type(template)(series)
         frame = pd.DataFrame({key: own[*path, key].values for key in keys}, index, copy=True)
         return frame.set_axis(pd.Index([labels.get(key, key) for key in keys]), axis=1)
-    children = _children(template)
+    children = children_of(template)
     if isinstance(template, dict):
         children = children | dict.fromkeys(set(keys) - set(map(str, children)))
+    elif isinstance(template, xr.Dataset) or _is_structured(template):  # as for a data frame
+        children = {key: x for key, x in children.items() if str(key) in keys}
     parts = {key: _built(x, (*path, str(key)), own) for key, x in children.items()}
+    if isinstance(template, xr.Dataset):
+        variables = {name: part.variable for name, part in parts.items()}
+        return xr.Dataset(variables, attrs=template.attrs).set_coords(
+            parts.keys() & template.coords
+        )
+    if _is_structured(template):
+        fields = [(name, part.dtype, part.shape[template.ndim :]) for name, part in parts.items()]
+        return np.rec.fromarrays(list(parts.values()), fields).view(type(template))
     if isinstance(template, list | tuple):
         return getattr(template, "_make", type(template))(parts.values())
     clone = copy.copy(template)

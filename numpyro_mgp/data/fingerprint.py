@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from numpyro_mgp.compute.trees import Array
-from numpyro_mgp.data.call import Argument, Call, as_arrays
+from numpyro_mgp.data.call import Argument, Call, as_arrays, is_frame
 from numpyro_mgp.data.columns import with_arguments
 from numpyro_mgp.errors import DataError
 
@@ -73,4 +73,4 @@ def _arrays(value: Argument) -> list[np.ndarray]:
 
 
 def _columns(value: Argument) -> list[str] | None:
-    return [str(name) for name in value.columns] if hasattr(value, "columns") else None
+    return [str(name) for name in value.columns] if is_frame(value) else None

@@ -79,7 +79,7 @@ def _conversions(item: Argument, rows: int) -> list[Conversion]:
     if isinstance(item, np.ma.MaskedArray):
         return [_array]  # JAX refuses one, or else drops its mask
     if isinstance(item, np.ndarray):
-        return [_array, _kept] if item.dtype == object else [_kept]
+        return [_array, _kept] if item.dtype == object or not item.dtype.isnative else [_kept]
     if not is_series(item) and not is_grid(item):
         return [_kept]
     by_label: list[Conversion] = [_Lookup] if has_labels(item) else []

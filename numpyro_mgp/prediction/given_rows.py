@@ -108,10 +108,12 @@ class GivenRows:
             )
         observed = read_rows(replay)
         are_fitted = _are_fitted(call, saved, observed)
-        if not are_fitted:
+        # With neither covariates nor outcomes to go by, other rows may be just as many.
+        is_known = saved.inputs is not None or any(x.is_seen.any() for x in observed.values())
+        if not (are_fitted and is_known):
             check_shared_latents(replay, saved)
-        if not (are_fitted or saved.record):
-            hold_preprocessing(rerun, None, saved.points)
+            if not saved.record:
+                hold_preprocessing(rerun, None, saved.points)
         return cls(replay, observed, are_fitted, call)
 
 

@@ -70,5 +70,6 @@ def check_shared_latents(replay: Replay, saved: Saved) -> None:
         if draws.ndim > 1 and draws.shape[1] in fitted & lengths:
             raise ModelError(
                 f"Site '{name}' has a value for each fitted row, which new rows cannot share. "
-                f'Use `NewGroups(model, fit, ["{name}"])`.'
+                f'Use `NewGroups(model, fit, ["{name}"])`, or pass the fitted rows with '
+                "their outcomes."
             )

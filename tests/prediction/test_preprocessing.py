@@ -14,7 +14,8 @@ import xarray as xr
 from helpers import KEY, Z
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from jax.experimental.sparse import BCOO
+from scipy import sparse, stats
 from synthetic import fit_of
 
 import numpyro_mgp as mgp
@@ -139,6 +140,12 @@ CASES = [
          lambda d: [z(d)], slow),
     case("xarray", lambda d: xr.DataArray(d.x.values, dims="row"), lambda d: [d - d.mean("row")],
          lambda d: [d.x - OLD.x.mean()], slow),
+    case("dataset", lambda d: xr.Dataset.from_dataframe(d[["x", "w"]]),
+         lambda d: [standard(d["x"].values)], lambda d: [z(d)]),
+    case("structured", lambda d: d[["x", "w"]].to_records(index=False),
+         lambda d: [standard(d.x)], lambda d: [z(d)]),
+    case("big-endian", lambda d: d.x.values.astype(">f8"), lambda d: [standard(d), d],
+         lambda d: [z(d), d.x], slow),
     case("cat.codes", pandas, lambda d: [d.g.astype("category").cat.codes], codes),
     case("categorical", lambda d: d.astype({"g": "category"}), lambda d: [d.g.cat.codes],
          codes, slow),
@@ -378,3 +385,87 @@ def test_two_samples_of_one_length_keep_their_own_statistics():
     found = mgp.predict(KEY, model, fit, NEW.x.values, NEW.w.values[:3])["predictions"]
     np.testing.assert_allclose(found["y"][0, 0], z(NEW), 1e-4, 1e-4)
     np.testing.assert_allclose(found["v"][0, 0], z(NEW, "w")[:3], 1e-4, 1e-4)
+
+
+SHAPES = {
+    "vector": lambda d: d.x.values,
+    "column": lambda d: d[["x"]].values,
+    "frame": lambda d: d[["x"]],
+}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("vector", "column"), ("column", "vector"), ("vector", "frame"), ("frame", "column")],
+)
+def test_one_column_may_come_in_another_shape(old, new):
+    found = predicted(lambda d: [standard(np.ravel(d))], SHAPES[old](OLD), SHAPES[new](NEW), 1)
+    np.testing.assert_allclose(found, [z(NEW)], 1e-4, 1e-4)
+
+
+def test_rows_that_cannot_be_laid_beside_the_fitted_ones_are_refused():
+    with pytest.raises(mgp.ModelError, match="outside the model"):
+        predicted(lambda d: [standard(np.ravel(d))], OLD.x.values, NEW.x.values.reshape(2, 2), 1)
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(20, marks=slow)])
+@pytest.mark.parametrize(
+    ("holder", "read"),
+    [
+        (lambda x: sparse.coo_array(x[:, None]), lambda d: d.toarray()[:, 0]),
+        (lambda x: [{"x": v} for v in x.tolist()], lambda d: np.array([r["x"] for r in d])),
+        (lambda x: np.split(x, len(x) // 2), np.concatenate),
+        pytest.param(lambda x: BCOO.fromdense(x[:, None]), lambda d: d @ jnp.ones(1), marks=slow),
+    ],
+)
+def test_rows_without_columns_are_predicted_only_if_they_are_apart(holder, read, count):
+    x = rows(count, 2, 0.5).x.values
+    old, new = holder(OLD.x.values), holder(x)
+    np.testing.assert_allclose(predicted(lambda d: [read(d) ** 2], old, new, 1), [x**2], 1e-4)
+    with pytest.raises(mgp.ModelError, match="outside the model"):
+        predicted(lambda d: [standard(read(d))], old, new, 1)
+
+
+def test_the_fitted_sparse_matrix_is_recognised():
+    model, y = linear_in(lambda d: [standard(d.toarray()[:, 0])]), np.zeros(20)
+    fit = fit_of({"beta": [[1]]}, y)
+    fit = mgp.record_arguments(fit, model, sparse.csr_array(OLD[["x"]].values), y)
+    found = mgp.predict(KEY, model, fit, sparse.csr_array(OLD[["x"]].values))
+    np.testing.assert_allclose(found["posterior_predictive"]["y"][0, 0], z(OLD), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cut", "new"), [(np.mean, [14.9, 15.1, 1]), (lambda x: (x.min() + x.max()) / 2, [16.0, 36, 2])]
+)
+def test_a_cut_point_that_moves_past_no_fitted_row_is_held_or_refused(cut, new):
+    old, new = np.r_[np.linspace(0, 10, 10), np.linspace(20, 30, 10)], np.array(new)
+    np.testing.assert_allclose(
+        predicted(lambda d: [d > cut(d)], old, new, 1), [new > 15], atol=1e-4
+    )
+    with pytest.raises(mgp.ModelError, match="outside the model"):
+        predicted(lambda d: [d > cut(np.asarray(d))], old, new, 1)
+
+
+def test_a_proportion_can_be_transformed_and_then_scaled():
+    def features(p):
+        return [stats.zscore(stats.norm.ppf(p))]
+
+    old, new = (stats.norm.cdf(d.x.values / 4) for d in (OLD, NEW))
+    np.testing.assert_allclose(predicted(features, old, new, 1), [z(NEW)], 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("new", "message"), [([], "no rows"), (pl.LazyFrame({"x": [1]}), "collect")]
+)
+def test_what_holds_no_rows_is_refused(new, message):
+    with pytest.raises(mgp.DataError, match=message):
+        predicted(lambda d: [np.asarray(d)], OLD.x.tolist(), new, 1)
+
+
+def test_without_a_record_only_the_outcomes_show_that_rows_are_the_fitted_ones():
+    model, y = linear_in(lambda x: [standard(x)]), OLD.w.values
+    fit = fit_of({"beta": [[1]]}, y)
+    found = mgp.predict(KEY, model, fit, OLD.x.values, y)["posterior_predictive"]["y"]
+    np.testing.assert_allclose(found[0, 0], z(OLD), 1e-4, 1e-4)
+    with pytest.raises(mgp.ModelError, match="record_arguments"):
+        mgp.predict(KEY, model, fit, OLD.x.values + 10)

@@ -9,7 +9,8 @@ back in three ways, after which the same check must pass:
 - `splice` takes every traced value that has no row axis from the fitted call's program;
 - `drift` undoes what other libraries did, from how the fitted rows' features moved.
 
-`holding` chooses among them, and `row_wise` checks a model whose fitted rows are unknown.
+`holding` chooses among them. `row_wise` checks a model whose fitted rows are unknown, and `halves`
+one whose rows cannot be joined.
 """
 
 from numpyro_mgp.fitting.preprocessing.holding import hold_preprocessing

@@ -7,9 +7,18 @@ from functools import cached_property, partial
 import jax
 import numpy as np
 
-from numpyro_mgp.data.columns import Column, Columns, Path, columns_of, is_traced, with_columns
+from numpyro_mgp.data.columns import (
+    Column,
+    Columns,
+    Path,
+    columns_of,
+    is_traced,
+    shaped_like,
+    with_columns,
+)
 from numpyro_mgp.errors import DataError, ModelError
-from numpyro_mgp.fitting.preprocessing.joining import Join
+from numpyro_mgp.fitting.preprocessing.halves import check_halves, has_other_sequences
+from numpyro_mgp.fitting.preprocessing.joining import Join, as_matrix
 from numpyro_mgp.fitting.preprocessing.repairs import Repair, Repairs
 from numpyro_mgp.fitting.preprocessing.rerun import LatentShapeError, Point, Rerun, TraceFn
 from numpyro_mgp.fitting.preprocessing.row_wise import linked_sites, shifted
@@ -26,6 +35,7 @@ def hold_preprocessing(
         points: concrete draws to check at, whose keys are key data.
         new_groups: whether the fresh sites belong to other groups than the fit's.
     """
+    rerun = replace(rerun, call=shaped_like(rerun.call, fitted or {}))
     traced = {path: x for path, x in columns_of(rerun.call).items() if is_traced(x)}
     known = dict(fitted or {})
     for path in traced.keys() & known.keys():  # so that both calls do the same operations
@@ -35,6 +45,7 @@ def hold_preprocessing(
         trials = Trials(replace(rerun, call=with_columns(rerun.call, stand_ins)), points)
         choice = _Choice(trials, new_groups)
         found = choice.without_record() if fitted is None else choice.beside(known)
+        check_halves(trials, known)
     if isinstance(found, Rerun):
         return rerun if traced else found
     return found.with_traced(rerun.call, traced) if traced else found.splice
@@ -99,11 +110,14 @@ class _Choice:
         raise _refusal(join, {site})
 
     def beside(self, fitted: Columns) -> Rerun | Repair:
-        call, full = self.trials.rerun.call, self.trials.run(lambda: fitted)
-        if not isinstance(full, Trial):
+        new = columns_of(call := self.trials.rerun.call)
+        full = self.trials.run(partial(as_matrix, fitted, new))
+        if not isinstance(full, Trial) or has_other_sequences(call, fitted):
             return self.without_join()
         lengths, groups = full.reading.lengths, full.reading.groups if self.new_groups else set()
-        join = Join.of(call, fitted, columns_of(call), lengths, groups)
+        join = Join.of(call, fitted, new, lengths, groups)
+        if not join.is_whole:
+            return self.without_join()
         if spread := join.with_settings_by_row(max(lengths, default=1)):
             # A number that is added to a column before it is centred is a change to the rows.
             join = spread if self._keeps_law(full, self._before(spread)) else join
@@ -144,7 +158,9 @@ class _Choice:
             errors.append(None if isinstance(both, Trial) else both)
             if isinstance(both, Trial):
                 if alone and both.reading.is_union_of(before.reading, alone.reading):
-                    return alone.rerun
+                    reordered = both.reading.unlike_start(before.reading)
+                    if before.reading.essential(reordered) or not repairs.slips(coded):
+                        return alone.rerun
             elif not needs_outcomes:  # whose NaN the model may reject until it is repaired
                 continue
             for result in repairs.of(coded):

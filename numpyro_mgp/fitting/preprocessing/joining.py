@@ -35,7 +35,7 @@ class Join:
         cls, call: Call, fitted: Columns, new: Columns, lengths: set[int], groups: set[int]
     ) -> "Join":
         """``lengths`` are the fitted outcomes', and ``groups`` count the units that are new."""
-        fitted, new = _as_matrix(fitted, new), _as_matrix(new, fitted)
+        fitted, new = as_matrix(fitted, new), as_matrix(new, fitted)
         shared = [path for path in fitted if path in new]
         numbers = {
             path: (int(fitted[path].values), int(new[path].values))
@@ -75,6 +75,13 @@ class Join:
         """The fitted arrays that the new call lacks, such as the outcome."""
         arrays = [at for at, x in self.fitted.items() if x.values.ndim and INDEX not in at]
         return [at for at in arrays if at not in self.new]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each array of the new call could be laid beside the fitted one."""
+        shared = self.fitted.keys() & self.new.keys()
+        ranks = [{x[at].values.ndim for x in (self.fitted, self.new)} for at in shared]
+        return all(len(both - {0}) < 2 for both in ranks)
 
     @property
     def copied(self) -> set[int]:
@@ -122,6 +129,21 @@ class Join:
             values[np.isin(values.astype(str), labels)] = self.fitted[path].values[0]
             new[path] = new[path].with_values(values)
         return replace(self, new=new)
+
+    def pulled_up(self) -> "Join | None":
+        """With new measurements at the fitted maximum, or far above if any is out of range.
+
+        None if fitted rows have all their values, and so stand on the same side of any cut.
+        """
+        pulled = {}
+        for path, axis in self.axes.items():
+            old, new = self.fitted[path].values, self.new[path].values
+            kinds = {old.dtype.kind, new.dtype.kind}
+            if "f" in kinds and kinds <= {*"iuf"} and not np.isin(new[~np.isnan(new)], old).all():
+                low, top = (f.reduce(old, axis, keepdims=True) for f in (np.fmin, np.fmax))
+                top = top + 2.0 * (top - low) * ((new < low) | (new > top)).any()
+                pulled[path] = self.new[path].with_values(np.where(np.isnan(new), new, top))
+        return replace(self, new={**self.new, **pulled}) if pulled else None
 
     def with_settings_by_row(self, rows: int) -> "Join | None":
         """With each number that changed given to every row, as it was or as it is."""
@@ -193,7 +215,7 @@ def _changed_axes(fitted: Columns, new: Columns, lengths: set[int]) -> dict[Path
     return axes
 
 
-def _as_matrix(columns: Columns, other: Columns) -> dict[Path, Column]:
+def as_matrix(columns: Columns, other: Columns) -> dict[Path, Column]:
     """With each data frame as a matrix, where the other call has a matrix."""
     found = dict(columns)
     for path in (at for at, x in other.items() if x.values.ndim == 2 and at not in columns):

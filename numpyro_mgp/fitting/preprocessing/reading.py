@@ -118,6 +118,12 @@ class Reading:
     def drawn(self) -> set[str]:
         return {name for name, site in self.sites.items() if site.kind == "drawn"}
 
+    @property
+    def undefined(self) -> set[str]:
+        """The sites with NaN in their distribution."""
+        laws = ((k, x) for (k, path), x in self.entries.items() if path.startswith(".law"))
+        return {name for name, x in laws if np.isnan(x.values).any()}
+
     def essential(self, names: Iterable[str]) -> set[str]:
         """Without deterministic sites and scalar factors, which may well sum over the rows."""
         sums = {k for k, x in self.sites.items() if x.kind == "factor" and not x.shape}

@@ -63,8 +63,22 @@ class Repairs:
                 if not (second := self._read(join.with_seen_labels(), 2, mends, views, blocks)):
                     continue
                 failed |= whole.unlike_end(old, second[1])
+                failed |= set() if whole.essential(failed) else self.slips(join, mends, views)
             splice = replace(splice, blocks=1, dropped=failed | whole.summaries(old))
             yield whole.essential(failed) or Repair(join, splice, views)
+
+    def slips(self, join: Join, mends: bool = False, views: bool = False) -> set[str]:
+        """The sites that change for fitted rows, beside as many again that lie at one end.
+
+        A few new rows may move a cut point past themselves, and past no fitted row.
+        """
+        if not (pulled := join.pulled_up()):
+            return set()
+        copies = max((-(-old // new) for old, new in join.sizes.items() if new), default=1)
+        found = self._read(pulled, copies, mends, views, whole=True)
+        if not found or found[1].undefined - self.before.reading.undefined:
+            return set()  # the values are beyond what the model takes
+        return found[1].essential(found[1].unlike_start(self.before.reading))
 
     def of_series(self, join: Join) -> Repair | None:
         """New rows that go on from the fitted ones are their own joined call."""
@@ -127,14 +141,15 @@ class Repairs:
         mends: bool,
         views: bool,
         blocks: Mapping[str, Shape] | None = None,
+        whole: bool = False,
     ) -> tuple[Splice, Reading] | None:
-        """All the rows or, with two copies of the new ones, the last."""
+        """The last of several copies of the new rows, unless ``whole``; or else all the rows."""
         fitted = replace(self.before.rerun, copied=join.copied)
 
         def read(form: Call) -> tuple[Splice, Reading]:
             raw = [x for x in columns_of(form).values() if x.values.ndim]
             rerun = replace(fitted, call=_viewed(join, form, copies) if views else form)
-            splice = Splice(fitted, rerun, raw, mends, copies * (copies > 1))
+            splice = Splice(fitted, rerun, raw, mends, copies * (copies > 1 and not whole))
             trace = partial(splice, filler=filler(blocks))
             return splice, Reading.of(trace, rerun, self.trials.points)
 
