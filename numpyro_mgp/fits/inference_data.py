@@ -1,21 +1,30 @@
 """Label draws as the installed ArviZ's InferenceData."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, TypeAlias
 
 import arviz as az
 import numpy as np
 import xarray as xr
+from numpyro.infer import MCMC
 
+from numpyro_mgp.data import fingerprint
+from numpyro_mgp.data.record import record
+from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.labels import Axis, Coords, Dims, Labeller, as_text, mismatch
 from numpyro_mgp.jobs.draws import SAMPLE_DIMS, Draws, saved_name
 from numpyro_mgp.jobs.sampler import Sampler
+from numpyro_mgp.model.finished_run import finished_run
+from numpyro_mgp.model.site_tables import plate_names
+from numpyro_mgp.model.sites import is_latent, run_model
 
 __all__ = [
     "Coords",
     "Dims",
     "Fit",
+    "as_fit",
     "check_labels",
     "from_groups",
     "group_of",
@@ -35,6 +44,7 @@ def to_inference_data(
 ) -> Fit:
     """``main`` names the group for ``draws.posterior``, which may hold predictions."""
     labeller = Labeller.create(draws, coords, dims)
+    num_chains = draws.attrs.get("num_chains", num_chains)  # those of a user's own run
     library = {
         "inference_library": "numpyro_mgp",
         "inference_library_version": version("numpyro_mgp"),
@@ -90,7 +100,31 @@ def from_groups(groups: Mapping[str, xr.Dataset]) -> Fit:
 
 
 def is_fit(value: object) -> bool:
-    return not isinstance(value, dict) and hasattr(value, "posterior")
+    return isinstance(value, MCMC) or (not isinstance(value, dict) and hasattr(value, "posterior"))
+
+
+def as_fit(fit: Fit | MCMC) -> Fit:
+    """A finished ``MCMC`` as this library's own ordinary posterior, whatever its kernel."""
+    if not isinstance(fit, MCMC):
+        return fit
+    if (finished := finished_run(fit)) is None:
+        raise DataError("This `MCMC` has no draws. Call its `run` first.")
+    is_double = any(x.dtype == np.float64 for x in finished.draws.values())
+    attrs = {"method": "Bayes", "precision": "float64" if is_double else "float32"}
+    draws = Draws(finished.draws, finished.stats, attrs=attrs)
+    if call := finished.call:
+        first = {name: x[0] for name, x in finished.draws.items()}
+        trace = run_model(call, lambda msg: first.get(msg["name"]) if is_latent(msg) else None, 0)
+        plates, observed = {}, {}
+        for name, msg in trace.items():
+            if msg["type"] in ("sample", "deterministic"):
+                event_dim = msg["fn"].event_dim if msg["type"] == "sample" else 0
+                plates[name] = plate_names(msg, np.ndim(msg["value"]) - event_dim)
+            if msg.get("is_observed") and np.size(msg["value"]):  # a `factor` has no value
+                observed[name] = np.asarray(msg["value"])
+        draws = replace(draws, observed_data=observed, plates=plates, constant_data=record(call))
+        draws = draws.with_attrs(inputs=fingerprint.to_attr(call))
+    return to_inference_data(draws, finished.num_chains, None, None)
 
 
 def check_labels(sampler: Sampler, coords: Coords | None, dims: Dims | None) -> None:
@@ -102,5 +136,5 @@ def check_labels(sampler: Sampler, coords: Coords | None, dims: Dims | None) -> 
 
 
 def group_of(fit: Fit, name: str = "posterior") -> xr.Dataset:
-    group = fit[name]
+    group = as_fit(fit)[name]
     return group.to_dataset() if isinstance(group, xr.DataTree) else group

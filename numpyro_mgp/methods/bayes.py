@@ -8,8 +8,10 @@ from numpyro_mgp.functionals import Functional
 from numpyro_mgp.jobs.draws import Attrs
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.mcmc.nuts import NUM_WARMUP, NutsSampler, check_nuts_options
+from numpyro_mgp.mcmc.reuse import ReusedSampler, reused
 from numpyro_mgp.mcmc.routes import bind_posterior
 from numpyro_mgp.methods.base import Method
+from numpyro_mgp.model.finished_run import own_arguments
 from numpyro_mgp.model.kernels import ModelOrKernel
 
 
@@ -20,7 +22,8 @@ class Bayes(Method):
     Args:
         model: a NumPyro model, or a NUTS or HMC kernel that holds one. A kernel runs itself.
             A model gets independence Metropolis if its posterior passes the checks for that,
-            and otherwise NUTS; the posterior's ``sampler`` attribute says which.
+            and otherwise NUTS; the posterior's ``sampler`` attribute says which. A finished
+            ``MCMC`` gives its kernel, the default arguments and, if they are for these, its draws.
         num_samples: the draws in all four chains together.
         functional: a function of the population, or a list of them. See `functionals`.
         log_likelihood: whether to store the terms that ``az.loo`` needs.
@@ -64,8 +67,10 @@ class Bayes(Method):
     def request(self) -> Request:
         return self._request(self.functional)
 
-    def bind(self, request: Request, args: Args, kwargs: Kwargs) -> NutsSampler:
-        return bind_posterior(self.model, request, args, kwargs, self.num_warmup, self.burn_in)
+    def bind(self, request: Request, args: Args, kwargs: Kwargs) -> NutsSampler | ReusedSampler:
+        args, kwargs = own_arguments(self.model, args, kwargs)
+        sampler = bind_posterior(self.model, request, args, kwargs, self.num_warmup, self.burn_in)
+        return reused(self.model, sampler) or sampler
 
     def labels(self, bagged: bool) -> Attrs:
         return {"method": "BayesBag" if bagged else "Bayes"}

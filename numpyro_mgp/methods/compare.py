@@ -21,6 +21,7 @@ from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.methods.bag import Bagged, bag
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.mgp import MGP, AnyEngine
+from numpyro_mgp.model.finished_run import own_arguments
 from numpyro_mgp.model.kernels import ModelOrKernel
 
 # Each martingale posterior, and the posterior that `PosteriorPredictive` has the law of.
@@ -58,6 +59,7 @@ class Comparison:
             >>> list(fits), fits["bMGP"].posterior.attrs["engine"]
             (['Bayes', 'BayesBag', 'MGP', 'bMGP'], 'Parametric')
         """
+        args, kwargs = own_arguments(getattr(self.bayes_bag.method, "model", None), args, kwargs)
         with sharing():
             return self._fits(Seed.from_key(rng_key), args, kwargs)
 
@@ -116,7 +118,8 @@ def compare(
     """Bayes, BayesBag, MGP and bMGP for one model, in one shape.
 
     Args:
-        model: a NumPyro model, or a NUTS or HMC kernel that holds one.
+        model: a NumPyro model, or a NUTS or HMC kernel that holds one. Or a finished ``MCMC``,
+            whose draws are the Bayes fit, and whose arguments ``run`` takes if it is given none.
         engine: by default `Parametric`, or `PosteriorPredictive` where that refuses, which
             makes MGP and bMGP copies of Bayes and BayesBag. The posterior's ``engine``
             attribute says which, and ``engine_reason`` why. An engine that you name has no

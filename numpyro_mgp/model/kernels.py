@@ -1,17 +1,18 @@
-"""A model, or a NumPyro kernel that holds one."""
+"""A model, or a NumPyro kernel or ``MCMC`` that holds one."""
 
 from typing import TypeAlias
 
-from numpyro.infer import HMC, NUTS
+from numpyro.infer import HMC, MCMC, NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
 from numpyro_mgp.data.call import Model
 from numpyro_mgp.errors import ModelError
 
-ModelOrKernel: TypeAlias = Model | HMC
+ModelOrKernel: TypeAlias = Model | HMC | MCMC
 
 
 def as_kernel(model: ModelOrKernel) -> HMC:
+    model = model.sampler if isinstance(model, MCMC) else model
     if not isinstance(model, MCMCKernel):
         if not callable(model):
             raise ModelError(

@@ -12,7 +12,7 @@ from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.data.call import Argument
 from numpyro_mgp.errors import check_memory
 from numpyro_mgp.fits.attributes import Attributes
-from numpyro_mgp.fits.inference_data import Coords, Dims, Fit, group_of, to_inference_data
+from numpyro_mgp.fits.inference_data import Coords, Dims, Fit, as_fit, group_of, to_inference_data
 from numpyro_mgp.fitting.preprocessing import ModelTrace
 from numpyro_mgp.jobs.draws import Draws, saved_name
 from numpyro_mgp.model.kernels import ModelOrKernel
@@ -30,7 +30,7 @@ def predict(
     Args:
         rng_key: a JAX key.
         model: the model that made the fit, or its kernel.
-        fit: InferenceData from any method of this library, or from ``az.from_numpyro``.
+        fit: InferenceData from any method of this library or ``az.from_numpyro``, or an ``MCMC``.
         *args, **kwargs: the model's arguments, for the rows to predict. Leave the outcomes
             out, or pass None or NaN. Any that you pass are simulated anew. If the model
             centres, scales or codes its arguments, these rows get the fitted statistics.
@@ -54,6 +54,7 @@ def predict(
         >>> drawn.mean(["chain", "draw"]).values.round()
         array([2., 4.]...)
     """
+    fit = as_fit(fit)
     seed, rows = Seed.from_key(rng_key), GivenRows.read(model, fit, args, kwargs)
     replay = rows.replay
     observed = {k: x.value for k, x in rows.observed.items() if not np.isnan(x.value).all()}
