@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import jax
@@ -68,9 +67,12 @@ class ModelPopulation(Population):
 
         def exact(key: jax.Array) -> jax.Array:
             own = self._sites(key)[name]
-            points = jnp.asarray(statistic.points)
-            values = jax.vmap(partial(statistic.of_law, own.base), 0, -1)(points)
-            return self._by_row(name, jnp.broadcast_to(values, own.shape + values.shape[-1:]))
+
+            def at(point: jax.Array) -> jax.Array:
+                values = statistic.of_law(own.base, point)
+                return self._by_row(name, jnp.broadcast_to(values, own.shape))
+
+            return jax.vmap(at)(jnp.asarray(statistic.points))
 
         try:
             return self._over_new_groups(exact)

@@ -45,8 +45,8 @@ class Corrected(Population):
                     f"followed only to {self._follow_up[name]:g}. Pass earlier times."
                 )
             ratio, left = _kaplan_meier(data.values, data.censored, factor * self.row_weights)
-            observed = ratio[:, None] * observed + left * statistic.at(jnp.array(jnp.inf))
-        return expected + factor[..., None] * (observed - expected)
+            observed = ratio * observed + left * statistic.at(jnp.full(1, jnp.inf))
+        return expected + factor * (observed - expected)
 
     def _replicates(self) -> tuple[Arrays, jax.Array]:
         """The observed outcomes join the model's, whose shares may then be negative."""

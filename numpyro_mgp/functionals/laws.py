@@ -144,6 +144,8 @@ def _mass(d: dist.Distribution, value: jax.Array) -> jax.Array:
 
 def _cdf(d: dist.Distribution, time: jax.Array) -> jax.Array:
     """NumPyro's is defined only on the support, and for some counts not as a step function."""
+    if type(d) is dist.Weibull:  # a power costs four times as much
+        return 1 - jnp.exp(-jnp.exp(d.concentration * (jnp.log(time.clip(0)) - jnp.log(d.scale))))
     if d.support.is_discrete or d.event_shape:
         raise NotImplementedError
     low, high = (
