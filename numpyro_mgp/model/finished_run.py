@@ -7,7 +7,6 @@ import numpy as np
 from numpyro.infer import MCMC
 
 from numpyro_mgp.data.call import Args, Call, Kwargs
-from numpyro_mgp.model.numpyro_internals import arguments_of_run
 
 # NumPyro's fields, under ArviZ's names.
 _STATS = {
@@ -40,11 +39,15 @@ def finished_run(mcmc: object) -> FinishedRun | None:
     draws = {name: x for name, x in draws.items() if isinstance(x, np.ndarray) and len(x)}
     stats = {name: fields[field] for field, name in _STATS.items() if field in fields}
     model = getattr(mcmc.sampler, "model", None)
-    call = model and Call(model, *arguments_of_run(mcmc), params={})
+    call = model and Call(model, *_arguments(mcmc), params={})
     return FinishedRun(draws, stats, mcmc.num_chains, call) if draws else None
 
 
 def own_arguments(model: object, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """Those given or, if there are none, those that a finished ``MCMC`` ran on."""
     is_finished = isinstance(model, MCMC) and model.last_state is not None
-    return arguments_of_run(model) if is_finished and not (args or kwargs) else (args, kwargs)
+    return _arguments(model) if is_finished and not (args or kwargs) else (args, kwargs)
+
+
+def _arguments(mcmc: MCMC) -> tuple[Args, Kwargs]:
+    return mcmc._args, mcmc._kwargs
