@@ -117,8 +117,17 @@ class Population(ABC):
                 model centres, scales or codes an argument, it keeps the statistics and levels of
                 the fitted data.
         """
-        call, given = intervene(self.call, self._given, changes)
-        return replace(self, call=call, _given=given, _finite=None)._rebound()
+        # Checking a change traces the model several times, and effects often share their control.
+        is_plain = all(map(np.isscalar, changes.values()))
+        known, key = (self._arms, repr(changes)) if is_plain else ({}, "")
+        if key not in known:
+            call, given = intervene(self.call, self._given, changes)
+            known[key] = replace(self, call=call, _given=given, _finite=None)._rebound()
+        return replace(known[key])  # without any members that another trace has made
+
+    @cached_property
+    def _arms(self) -> dict[str, Self]:
+        return {}
 
     def expected(self, /, **changes: Argument) -> Arrays:
         """Each observed row's expected outcome.

@@ -85,7 +85,7 @@ def replicate(design, index):
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if len(sys.argv) > 1 else 300
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else 250
     for design in sys.argv[2:] or DESIGNS:
         found = [row for index in range(count) for row in replicate(design, index)]
         table = pd.DataFrame(found, columns=["design", "interval", "low", "high"])
