@@ -13,7 +13,7 @@ from numpyro_mgp.data.columns import INDEX, Column, are_equal, columns_of
 from numpyro_mgp.data.record import GROUP, read_record, record
 from numpyro_mgp.errors import DataError
 from numpyro_mgp.fits.attributes import Attributes
-from numpyro_mgp.fits.inference_data import Fit, from_groups, group_of, is_fit
+from numpyro_mgp.fits.inference_data import Fit, as_fit, from_groups, group_of, is_fit
 from numpyro_mgp.fitting.preprocessing import Rerun, hold_preprocessing
 from numpyro_mgp.jobs.draws import saved_name
 from numpyro_mgp.model.conversion import on_first_form
@@ -51,7 +51,7 @@ def record_arguments(fit: Fit, model: ModelOrKernel, /, *args: Argument, **kwarg
         >>> drawn.mean(["chain", "draw"]).values.round()
         array([20., 21.]...)
     """
-    saved, call = read_fit(fit), Call(model_of(model), args, kwargs)
+    saved, call = read_fit(fit := as_fit(fit)), Call(model_of(model), args, kwargs)
     if saved.inputs and not fingerprint.is_part_of(call, saved.inputs):
         raise DataError("These are not the arguments that the model was fitted to. Pass those.")
     groups = {name: group_of(fit, name) for name in fit}
@@ -61,7 +61,7 @@ def record_arguments(fit: Fit, model: ModelOrKernel, /, *args: Argument, **kwarg
 
 
 def read_fit(fit: Fit) -> Saved:
-    if not is_fit(fit):
+    if not is_fit(fit := as_fit(fit)):
         raise DataError(
             'Pass one fit as InferenceData, such as `fits["Bayes"]` or `az.from_numpyro(mcmc)`.'
         )

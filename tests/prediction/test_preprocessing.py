@@ -15,6 +15,7 @@ from helpers import KEY, Z
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
+from numpyro.infer import MCMC, NUTS
 from scipy import sparse, stats
 from synthetic import fit_of
 
@@ -469,3 +470,17 @@ def test_without_a_record_only_the_outcomes_show_that_rows_are_the_fitted_ones()
     np.testing.assert_allclose(found[0, 0], z(OLD), 1e-4, 1e-4)
     with pytest.raises(mgp.ModelError, match="record_arguments"):
         mgp.predict(KEY, model, fit, OLD.x.values + 10)
+
+
+@slow
+def test_conformal_sets_take_a_finished_mcmc():
+    def model(x, y=None):
+        slope = numpyro.sample("b", dist.Normal())
+        numpyro.sample("y", dist.Normal(slope * standard(x), 0.01), obs=y)
+
+    mcmc = MCMC(NUTS(model), num_warmup=100, num_samples=100, progress_bar=False)
+    mcmc.run(KEY, OLD.x.values, z(OLD).values)
+    held_out = rows(19, 3)
+    method = mgp.SplitConformal(model, mcmc).calibrate(held_out.x.values, z(held_out).values + 0.1)
+    sets = method.predict(NEW.x.values)
+    np.testing.assert_allclose((sets.lower + sets.upper) / 2, z(NEW), Z * 0.01, Z * 0.01)
