@@ -5,7 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from helpers import KEY, regression, regression_data
+from helpers import KEY, assert_moments, batches, regression, regression_data
 from numpyro.infer import NUTS
 
 import numpyro_mgp as mgp
@@ -56,7 +56,6 @@ def separated(X, y):
         (two_outcomes, (X, Y), mgp.DataError, "'z' looks like an outcome"),
         (regression, (X[:0], Y[:0]), mgp.DataError, "rows"),
         (counts, (X, LABELS[:0]), mgp.DataError, "no rows"),
-        (regression, (X[:1], Y[:1]), mgp.DataError, "at least two rows"),
         (regression, (X, Y[1:]), mgp.DataError, "one length"),
         (regression, (X, Y[:, None]), mgp.DataError, r"flatten an \(n, 1\) column"),
         (regression, (X, Y[:1]), mgp.DataError, "one length"),
@@ -70,6 +69,20 @@ def test_bad_data(model, args, error, message):
     for method in (mgp.Bayes(model), mgp.MGP(Parametric(model)), mgp.compare(model)):
         with pytest.raises(error, match=message):
             method.run(KEY, *args)
+
+
+@pytest.mark.parametrize("y", [np.ones(1), None])
+def test_bayes_alone_fits_one_row_or_none(y):
+    def model():
+        mu = numpyro.sample("mu", dist.Normal())
+        if y is not None:
+            numpyro.sample("y", dist.Normal(mu), obs=y)
+
+    mean, variance = (0, 1) if y is None else (0.5, 0.5)
+    assert_moments(batches(mgp.Bayes(model).run(KEY), "mu"), mean, variance)
+    for method in (mgp.MGP(Parametric(model)), mgp.bag(model)):
+        with pytest.raises(mgp.DataError, match=r"at least two rows|no observed site"):
+            method.run(KEY)
 
 
 def test_an_improper_posterior_is_refused():

@@ -1,7 +1,7 @@
 """What all samplers of a NumPyro model share: its structure and its traced outputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Self
@@ -29,6 +29,8 @@ from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.starvation import is_crowded, starved_column
 from numpyro_mgp.resampling.units import Units
 from numpyro_mgp.structure.data_sites import ObservedSites
+from numpyro_mgp.structure.integral import Integral
+from numpyro_mgp.structure.marginal import UNITS, Marginal
 from numpyro_mgp.structure.owners import Structure, find_structure
 
 
@@ -36,6 +38,8 @@ from numpyro_mgp.structure.owners import Structure, find_structure
 class BoundModel:
     probe: Probe
     request: Request
+    # If the probe is of a model whose local latents are integrated out, where it came from.
+    marginal: Marginal | None = field(default=None, kw_only=True)
 
     @cached_property
     def observed(self) -> ObservedSites:
@@ -44,6 +48,8 @@ class BoundModel:
 
     @cached_property
     def structure(self) -> Structure:
+        if self.marginal:
+            return self.marginal.structure
         request = self.request
         sources = self.observed, request.design or request.reading, request.global_sites
         structure = shared("structure", lambda: find_structure(*sources), *sources)
@@ -59,6 +65,22 @@ class BoundModel:
         if request.functionals:
             check_population(structure, finite=not request.tail)
         return structure
+
+    @cached_property
+    def integral(self) -> Integral | None:
+        """Over the local latents, if there are any and the model allows one."""
+        if not self.structure.local_sites:
+            return None
+        integral = shared("integral", partial(Integral, self.structure), self.structure)
+        return None if integral.obstacle else integral
+
+    def integrated(self, order: int) -> Self:
+        """The same sampler of the global parameters alone, with one term for each unit."""
+        if self.integral is None:
+            return self
+        marginal = shared(order, partial(Marginal, self.integral, order), self.integral)
+        request = replace(self.request, functionals=(), log_likelihood=False, data_sites=[UNITS])
+        return replace(self, probe=marginal.structure.probe, request=request, marginal=marginal)
 
     @property
     def units(self) -> Units:

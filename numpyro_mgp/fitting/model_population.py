@@ -29,16 +29,11 @@ from numpyro_mgp.functionals.population import (
 from numpyro_mgp.model import families
 from numpyro_mgp.model.indices import check_indices
 from numpyro_mgp.model.site_tables import unravel
-from numpyro_mgp.model.sites import Site, read_site, simulate
+from numpyro_mgp.model.sites import Site, read_site, simulate, uncensored
 from numpyro_mgp.structure.owners import Structure
 from numpyro_mgp.structure.simulable import check_simulable, rows_first
 
 REMEDY = "Leave out `functional`, and compute what you need from the parameter draws."
-_CENSORED = (
-    dist.LeftCensoredDistribution,
-    dist.RightCensoredDistribution,
-    dist.IntervalCensoredDistribution,
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +58,7 @@ class ModelPopulation(Population):
         return self._over_new_groups(means)
 
     def _expectations(self, statistic: Statistic, site: str | None) -> jax.Array:
-        name = pick({name: name for name in self._structure.rows.sites}, site)
+        name = pick({name: name for name in self._structure.outcome_sites}, site)
 
         def exact(key: jax.Array) -> jax.Array:
             own = self._sites(key)[name]
@@ -99,7 +94,7 @@ class ModelPopulation(Population):
         model = structure.probe.model
         for name, site in self._read(self._rerun, self._key).items():
             is_right = isinstance(site.base, dist.RightCensoredDistribution)
-            if isinstance(site.base, _CENSORED) and not (
+            if isinstance(site.base, families.CENSORED) and not (
                 is_right and np.prod(site.shape) == structure.rows.count
             ):
                 raise ModelError(
@@ -122,11 +117,12 @@ class ModelPopulation(Population):
 
     @property
     def _rerun(self) -> Rerun:
-        """For new groups, whose local latents come from their prior."""
-        return Rerun(self.call, self._structure.local_sites)
+        """For new groups, whose local latents come from their prior. Imputed values stay."""
+        structure = self._structure
+        return Rerun(self.call, [k for k in structure.local_sites if k not in structure.imputed])
 
     def _point(self, position: Tree, key: Array) -> Point:
-        local = self._structure.local_sites
+        local = self._rerun.fresh
         values = unravel(self._structure.probe.model.latents, position)
         return Point({}, {name: x for name, x in values.items() if name not in local}, key)
 
@@ -161,7 +157,7 @@ class ModelPopulation(Population):
 
     def _read(self, rerun: TraceFn, key: jax.Array) -> dict[str, Site]:
         trace = rerun(self._point(self._position, key))
-        return {name: read_site(trace[name]) for name in self._structure.rows.sites}
+        return {name: read_site(trace[name]) for name in self._structure.outcome_sites}
 
     def _sites(self, key: jax.Array) -> dict[str, Site]:
         sites = self._read(self._changed or self._rerun, key)
@@ -206,10 +202,6 @@ class ModelPopulation(Population):
         return outcomes
 
 
-def uncensored(site: Site) -> Site:
-    return site._replace(base=site.base.base_dist) if isinstance(site.base, _CENSORED) else site
-
-
 def is_undefined(site: Site) -> jax.Array:
     """Which terms have no distribution, as where a covariate is NaN."""
     law = uncensored(site).base
@@ -231,9 +223,10 @@ def has_fresh_latents(structure: Structure) -> bool:
 
 
 def _fresh_sites(structure: Structure) -> list[str]:
-    """The local latents, but for the outcomes that ``obs_mask`` fills in."""
+    """The local latents, and labels, but for imputed covariates and what ``obs_mask`` fills in."""
     filled = [k.removesuffix("_observed") + "_unobserved" for k in structure.rows.sites]
-    return [name for name in structure.local_sites if name not in filled]
+    names = dict.fromkeys([*structure.local_sites, *structure.redrawn])
+    return [name for name in names if name not in (*filled, *structure.imputed)]
 
 
 def _has_new_codes(fitted: Columns, changed: Columns) -> bool:
@@ -256,12 +249,14 @@ def check_population(structure: Structure, finite: bool) -> None:
         )
     for name in _fresh_sites(structure):
         random = name in structure.hierarchical or structure.units.kind == "rows"
-        if model.sites[name].flat or not model.mask(name).all() or not random or finite:
+        if name not in structure.redrawn or not (random or name not in model.latents) or finite:
             raise ModelError(
                 f"Site '{name}' has values for each of the {structure.units.kind}, and "
                 "new ones can be drawn only from a proper, learnt prior and with "
                 f"`tail=True`. Name it in `global_sites` to hold it fixed. {REMEDY}"
             )
+    if structure.imputed and finite:
+        raise ModelError(f"Sites {structure.imputed} are imputed, so use `tail=True`.")
     for name in rows.sites:
         if not (model.mask(name).size == rows.count or model.mask(name).all()) and finite:
             raise ModelError(

@@ -11,6 +11,7 @@ import xarray as xr
 from numpyro_mgp.compute.batching import chunk_size
 from numpyro_mgp.compute.seeds import KEY, Seed, as_key, key_data
 from numpyro_mgp.compute.tracing import map_in_batches
+from numpyro_mgp.model.probe import flat_terms
 from numpyro_mgp.model.sites import constrain, read_site, trace_model
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.structure.owners import Structure
@@ -34,6 +35,8 @@ def why_no_score(structure: Structure, bags: Bags) -> str | None:
             "A left-out cluster's rows share their other cluster with the bag. To score new "
             "clusters of one kind, pass those alone as `groups`."
         )
+    if structure.local_sites and model.names("label"):
+        return "A unit has both discrete and continuous latents. Use `az.loo` on an unbagged fit."
     for name in structure.local_sites:
         if model.sites[name].flat or not model.mask(name).all():
             return f"A new unit needs its own '{name}'. Give that site a proper, unmasked prior."
@@ -46,6 +49,9 @@ def score_units(seed: Seed, structure: Structure, bags: Bags, positions: np.ndar
     repeats = _LOCAL_DRAWS if structure.local_sites else 1
 
     def by_unit(position: jax.Array, key: jax.Array) -> jax.Array:
+        if not structure.local_sites:
+            terms = flat_terms(model.terms, position)
+            return jax.ops.segment_sum(terms, structure.term_owners, units.count)
         values = {
             k: x for k, x in model.unravel(position).items() if k not in structure.local_sites
         }

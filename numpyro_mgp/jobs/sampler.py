@@ -21,6 +21,7 @@ class Request:
     tail: bool = True
     record_paths: bool = False
     learning_rate: float = 1.0
+    integrated: bool = False  # whether that rate applies with the local latents integrated out
     design: Design | None = None  # None unless the data will be resampled
     reading: Design | None = None  # that of a bagged twin, so that both find the same rows
     data_sites: DataSites = None

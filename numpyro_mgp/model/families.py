@@ -57,6 +57,11 @@ _COUNTS = (
 )
 _FINITE = (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs)
 MULTINOMIALS = (dist.MultinomialLogits, dist.MultinomialProbs)
+CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
 
 
 def is_enumerable(d: dist.Distribution) -> bool:

@@ -1,6 +1,6 @@
 """NumPyro's own log density in float64, against which ours is checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,15 +12,16 @@ from numpyro.primitives import Messenger
 
 from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program, run
+from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.data.forms import forms
 from numpyro_mgp.data.widening import largest_integer, on_widest
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model.conversion import check_unambiguous
 from numpyro_mgp.model.negative_binomial import NegativeBinomial
-from numpyro_mgp.model.numpyro_internals import log_densities
+from numpyro_mgp.model.numpyro_internals import enumerated, enumerated_log_density, log_densities
 from numpyro_mgp.model.site_tables import Latent, unravel
-from numpyro_mgp.model.sites import FixedParams, Message, read_site
+from numpyro_mgp.model.sites import FixedParams, Message, prior_mean, read_site, trace_model
 
 _FOURTH_POWER_WRAPS = 2**15  # in int64, nearly
 # In float64 these give other random numbers, or pass types that their functions do not expect.
@@ -54,15 +55,19 @@ class _ArrayOutcomes(Messenger):
             msg["value"] = msg.pop("given")
 
 
-def trace_reference(given: Call, form: Call, latents: Mapping[str, Latent]) -> Reference:
+def trace_reference(
+    given: Call, form: Call, latents: Mapping[str, Latent], has_labels: bool
+) -> Reference:
     """On the arguments as given if NumPyro can run them, and otherwise on our form of them."""
     untouched = replace(next(forms(given)), params=form.params)
+    size = max(at.index.stop for at in latents.values())
+    densities = partial(_summed_density if has_labels else _log_densities, latents)
     with suppress(Exception):
-        reference = _in_best_precision(untouched, latents)
+        reference = _in_best_precision(untouched, densities, size)
         check_unambiguous(untouched, untouched)
         return reference
     try:
-        return _in_best_precision(form, latents)
+        return _in_best_precision(form, densities, size)
     except Exception as error:
         raise ModelError(
             f"NumPyro cannot compute this model's log density ({error!r:.200}). Make the model "
@@ -70,11 +75,10 @@ def trace_reference(given: Call, form: Call, latents: Mapping[str, Latent]) -> R
         ) from error
 
 
-def _in_best_precision(call: Call, latents: Mapping[str, Latent]) -> Reference:
+def _in_best_precision(call: Call, densities: Callable[..., Tree], size: int) -> Reference:
     def trace(form: Call) -> Program:
-        size = max(at.index.stop for at in latents.values())
         position = jax.ShapeDtypeStruct((size,), float_dtype())
-        return Program.trace(partial(_log_densities, form, latents), position)
+        return Program.trace(partial(densities, form), position)
 
     native, largest = float_dtype(), 0
     with suppress(Exception), jax.enable_x64():
@@ -87,8 +91,17 @@ def _in_best_precision(call: Call, latents: Mapping[str, Latent]) -> Reference:
 
 
 def _log_densities(
-    call: Call, latents: Mapping[str, Latent], position: jax.Array
+    latents: Mapping[str, Latent], call: Call, position: jax.Array
 ) -> dict[str, jax.Array]:
     with handlers.block():
         model = _ArrayOutcomes(FixedParams(call))
         return log_densities(replace(call, model=model), unravel(latents, position))
+
+
+def _summed_density(
+    latents: Mapping[str, Latent], call: Call, position: jax.Array
+) -> dict[str, jax.Array]:
+    """With discrete latents NumPyro gives only the total, under a name that no site has."""
+    model = enumerated(FixedParams(call), trace_model(call, prior_mean))
+    with handlers.block():
+        return {"": enumerated_log_density(replace(call, model=model), unravel(latents, position))}

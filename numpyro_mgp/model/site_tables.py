@@ -11,11 +11,13 @@ import numpyro.distributions as dist
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.model import supports
+from numpyro_mgp.model.enumeration import Enumeration, Sum
 from numpyro_mgp.model.numpyro_internals import fields_of
 from numpyro_mgp.model.sites import (
     Message,
     Site,
     constrain,
+    is_label,
     is_latent,
     log_jacobian,
     read_site,
@@ -25,12 +27,15 @@ from numpyro_mgp.model.sites import (
 
 # Of observed sites: their distributions' arrays, their `scale`, and their counts of trials.
 _OF_DATA = ("parameters", "scales", "trials")
+_MAX_PROBABILITIES = 50_000
 
 
 class SiteInfo(NamedTuple):
     """What is known of a site before any parameter has a value."""
 
-    kind: str  # "latent", "observed", "factor" or "deterministic"
+    # "latent", "observed", "factor" or "deterministic". Or, with discrete latents: "label" for one
+    # of them, "local" for its probabilities, and "summed" for a site whose terms another holds.
+    kind: str
     plates: Mapping[int, str]  # by axis of the value
     family: type | None = None
     shape: tuple[int, ...] = ()  # of its log-density terms
@@ -52,23 +57,26 @@ class Latent:
 
 def site_tables(
     call: Call,
-    latents: Mapping[str, Latent],
+    unconstrained: Mapping[str, jax.Array],
     sites: dict[str, SiteInfo],
-    decentred: Collection[str],
-    position: jax.Array,
+    decentred: Collection[str] = (),
 ) -> dict[str, dict[str, Tree]]:
     """All that one run of the model gives. The static part is written to ``sites``."""
-    unconstrained = unravel(latents, position)
     keys = ("terms", "values", "outcomes", "masks", "supported", "bounds", *_OF_DATA)
     tables: dict[str, dict[str, Tree]] = {key: {} for key in keys}
-    for name, msg in trace_model(call, constrain(unconstrained, decentred)).items():
-        if msg["type"] == "deterministic":
+    trace = trace_model(call, constrain(unconstrained, decentred))
+    labels = Enumeration(call, trace) if any(map(is_label, trace.values())) else None
+    for name, msg in trace.items():
+        if msg["type"] == "deterministic" and not (labels and labels.reads_labels(name)):
             for label, value in _leaves(name, msg["value"]):
                 tables["values"][label] = jnp.asarray(value)
                 sites[label] = SiteInfo("deterministic", plate_names(msg, jnp.ndim(value)))
         if msg["type"] != "sample":
             continue
         site = read_site(msg)
+        if is_label(msg):
+            sites[name] = SiteInfo("label", plate_names(msg, len(site.shape) - site.event_ndim))
+            continue
         terms, kind = site.log_prob(), "observed"
         if isinstance(site.base, dist.Unit):
             kind = "factor"
@@ -84,7 +92,9 @@ def site_tables(
             tables["values"][name] = site.value
         else:
             tables["outcomes"][name] = value = jnp.asarray(msg["value"])
-            tables["supported"][name] = jnp.asarray(site.base.support(value))
+            # An interval's end may lie on the support's own, or beyond it.
+            is_interval = isinstance(site.base, dist.IntervalCensoredDistribution)
+            tables["supported"][name] = jnp.asarray(is_interval or site.base.support(value))
             tables["parameters"][name] = _arrays_in(site.base)
             if site.scale is not None:
                 tables["scales"][name] = jnp.asarray(site.scale)
@@ -106,7 +116,47 @@ def site_tables(
             discrete=kind != "factor" and site.base.support.is_discrete,
             support=supports.name_of(site.base.support),
         )
+    if labels:
+        for part in labels.sums:
+            _sum_out(labels, part, tables, sites)
     return tables
+
+
+def _sum_out(
+    labels: Enumeration, part: Sum, tables: dict[str, dict[str, Tree]], sites: dict[str, SiteInfo]
+) -> None:
+    """Put the sum over the labels in the place of the terms that depend on them.
+
+    It goes to the one outcome that has its shape, or else to a factor of its own.
+    """
+    terms, others = labels.terms(part), [k for k in part.sites if sites[k].kind != "label"]
+    for name, values in labels.probabilities(part).items():
+        # Each draw holds them, so very many would crowd out the fit itself.
+        if values.size <= _MAX_PROBABILITIES and (own := f"{name}_probs") not in labels.trace:
+            tables["values"][own], sites[own] = values, SiteInfo("local", sites[name].plates)
+    for name in others:
+        tables["trials"].pop(name, None)
+        tables["supported"][name] = jnp.array(True)
+        if labels.reads_labels(name):
+            tables["outcomes"].pop(name, None)
+    if (
+        len(others) == 1
+        and others[0] in tables["outcomes"]
+        and sites[others[0]].shape == part.shape
+    ):
+        tables["terms"][others[0]] = terms
+        return
+    for name in others:
+        if sites[name].kind == "latent":  # which keeps its Jacobian
+            tables["terms"][name] -= read_site(labels.trace[name]).log_prob()
+            sites[name] = sites[name]._replace(family=None)
+        else:
+            del tables["terms"][name]
+            sites[name] = sites[name]._replace(kind="summed")
+    name = next(k for k in part.sites if k not in others) + "_summed"
+    tables["terms"][name], tables["masks"][name] = terms, jnp.array(True)
+    plates = {axis: plate.name for axis, plate in enumerate(part.plates)}
+    sites[name] = SiteInfo("factor", plates, shape=part.shape)
 
 
 def _arrays_in(node: Tree) -> list[jax.Array]:

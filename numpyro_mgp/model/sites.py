@@ -85,18 +85,21 @@ class FixedParams(Messenger):
 def trace_model(
     call: Call, latent_fn: LatentFn, rng_key: jax.Array | int = 0
 ) -> dict[str, Message]:
-    """Trace the model, with ``latent_fn`` giving each latent value, or None to draw it."""
+    """Trace the model, with ``latent_fn`` giving each latent value, or None to draw it.
+
+    Labels, the discrete latents, are always drawn.
+    """
 
     def substitute_fn(msg: Message) -> Any:
-        if not is_latent(msg):
+        if not is_latent(msg) or is_label(msg):
             return None
-        if msg["fn"].support.is_discrete:
-            raise _discrete_error(call, msg["name"])
         if numpyro.get_mask() is not None:
             msg["infer"] = msg["infer"] | {_HANDLER_MASK: True}  # which a `scan` passes on too
         return latent_fn(msg)
 
-    return run_model(call, substitute_fn, rng_key)
+    trace = run_model(call, substitute_fn, rng_key)
+    _check_labels(call, trace)
+    return trace
 
 
 def run_model(call: Call, substitute_fn: LatentFn, rng_key: jax.Array | int) -> dict[str, Message]:
@@ -117,6 +120,10 @@ def _as_array(value: Argument) -> Array:
 
 def is_latent(msg: Message) -> bool:
     return msg["type"] == "sample" and not msg["is_observed"]
+
+
+def is_label(msg: Message) -> bool:
+    return is_latent(msg) and msg["fn"].support.is_discrete
 
 
 def constrain(values: Mapping[str, Array], decentred: Collection[str] = ()) -> LatentFn:
@@ -175,6 +182,14 @@ def read_site(msg: Message) -> Site:
     return Site(streamlined(fn), value, shape, mask, scale, event_ndim, hidden)
 
 
+def uncensored(site: Site) -> Site:
+    """The site of the outcome before censoring. An interval's lower end stands for its value."""
+    if not isinstance(site.base, families.CENSORED):
+        return site
+    value = site.value[..., 0] if site.base.event_dim else site.value
+    return site._replace(base=site.base.base_dist, value=value)
+
+
 def simulate(site: Site, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
     base = site.base
     extra = len(site.shape) - len(base.batch_shape)
@@ -217,15 +232,18 @@ def _term_shape(name: str, given: tuple[int, ...], *others: tuple[int, ...]) -> 
     return shape
 
 
-def _discrete_error(call: Call, name: str) -> ValueError:
-    unset = [key for key, value in call.arguments.items() if value is None]
-    advice = (
-        "If it is a latent class, sum it out with `dist.MixtureSameFamily` or "
-        "`logsumexp`, since enumeration is not supported."
-    )
-    if unset:
-        return DataError(
-            f"Site '{name}' is discrete and has no observed values, and the arguments "
-            f"{unset} are None. Pass the outcome to `run`. {advice}"
-        )
-    return ModelError(f"Site '{name}' is a discrete latent variable. {advice}")
+def _check_labels(call: Call, trace: Mapping[str, Message]) -> None:
+    for name, msg in ((name, msg) for name, msg in trace.items() if is_label(msg)):
+        unset = [key for key, value in call.arguments.items() if value is None]
+        is_summable = msg["fn"].has_enumerate_support
+        has_data = any(x.get("is_observed") for x in trace.values())
+        if unset and (name in unset or not (has_data and is_summable)):
+            raise DataError(
+                f"Site '{name}' is discrete and has no observed values, and the arguments "
+                f"{unset} are None. Pass the outcome to `run`."
+            )
+        if not is_summable:
+            raise ModelError(
+                f"Site '{name}' is a discrete latent whose values cannot be listed, so NUTS cannot "
+                "sum it out. Give it a finite support, such as a `dist.Categorical`'s."
+            )

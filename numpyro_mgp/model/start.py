@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 
 from numpyro_mgp.compute.runtime import float_dtype, parallel_map
 from numpyro_mgp.compute.seeds import as_key, key_data
@@ -119,14 +120,14 @@ def _finite(*arrays: np.ndarray) -> bool:
 def _check_outcomes(model: TracedModel) -> None:
     observed = model.names("observed", "factor")
     shapes = {model.sites[name].shape for name in observed}
-    if observed and all(shape and np.prod(shape) < 2 for shape in shapes):
-        raise DataError(
-            f"Sites {observed} have no rows, or only one. Pass at least two rows of data."
-        )
+    if observed and all(0 in shape for shape in shapes):
+        raise DataError(f"Sites {observed} have no rows. Pass at least two rows of data.")
     for name, value in model.outcomes.items():
         mask = model.mask(name)
         event_axes = tuple(range(mask.ndim, value.ndim))
-        finite, supported = (np.isfinite(value).all(event_axes), model.known["supported"][name])
+        is_open = model.sites[name].family is dist.IntervalCensoredDistribution
+        finite = (~np.isnan(value) if is_open else np.isfinite(value)).all(event_axes)
+        supported = model.known["supported"][name]
         if (bad := mask & ~finite).any():
             raise DataError(
                 f"Site '{name}' has NaN or infinite values {_where(bad)}. Remove those "
@@ -181,11 +182,10 @@ def _check_forgotten_outcome(probe: Probe) -> None:
     model = probe.model
     unset = [name for name, value in model.call.arguments.items() if value is None]
     latents, observed = model.names("latent"), model.names("observed", "factor")
-    if not observed:
-        hint = f" The arguments {unset} are None." if unset else ""
+    if unset and not observed:
         raise DataError(
-            f"The model has no observed site; its last site is '{latents[-1]}'.{hint} "
-            "Pass the outcome to `run`, or attach it with `numpyro.handlers.condition`."
+            f"The model has no observed site; its last site is '{latents[-1]}'. The arguments "
+            f"{unset} are None. Pass the outcome to `run`."
         )
     shapes = {model.sites[name].shape for name in observed} - {()}
     for name in latents:

@@ -17,10 +17,10 @@ from numpyro_mgp.compute.trees import Array, Tree
 from numpyro_mgp.data.call import Call, map_items
 from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.model.conversion import first_form, on_first_form
-from numpyro_mgp.model.numpyro_internals import is_from_control_flow
+from numpyro_mgp.model.numpyro_internals import is_from_control_flow, with_outcomes
 from numpyro_mgp.model.reference import Reference, trace_reference
 from numpyro_mgp.model.site_tables import Latent, SiteInfo, site_tables, unravel
-from numpyro_mgp.model.sites import LatentFn, Message, is_latent, prior_mean, trace_model
+from numpyro_mgp.model.sites import LatentFn, Message, is_label, is_latent, prior_mean, trace_model
 
 __all__ = ["TracedModel", "on_first_form", "trace_call", "without_nan"]
 
@@ -70,7 +70,9 @@ class TracedModel:
     @cached_property
     def outcomes(self) -> dict[str, np.ndarray]:
         """The observed values that are data, not functions of the parameters."""
-        values = {name: self.known["outcomes"][name] for name in self.names("observed")}
+        values = {
+            name: self.known["outcomes"].get(name) for name in self.names("observed", "summed")
+        }
         return {name: value for name, value in values.items() if value is not None}
 
     @cached_property
@@ -95,10 +97,24 @@ class TracedModel:
         """Trace ``fn(position, *args)``, another function of the model."""
         return without_nan(Program.trace(fn, self.position_shape, *args).fold())
 
+    def terms_by_site(self, call: Call, outcomes: Tree) -> Program:
+        """Unconstrained values, and new values for these ``outcomes``, -> terms, all by site.
+
+        Unlike `terms`, its derivatives by one site leave the code of the others alone.
+        """
+
+        def terms(values: Tree, outcomes: Tree) -> Tree:
+            given = replace(call, model=with_outcomes(call.model, outcomes))
+            return site_tables(given, values, {})["terms"]
+
+        values = jax.eval_shape(self.unravel, self.position_shape)
+        return without_nan(Program.trace(terms, values, outcomes).fold())
+
     def decentred(self, names: Collection[str]) -> "TracedModel":
         """The same model, with these sites' part of the position in standard units."""
-        tables = partial(site_tables, self.call, self.latents, {}, names)
-        source = Program.trace(tables, self.position_shape)
+        source = Program.trace(
+            lambda x: site_tables(self.call, self.unravel(x), {}, names), self.position_shape
+        )
         prior_mean = np.where(self.mask_of(names), 0, self.prior_mean)
         return replace(
             self, prior_mean=prior_mean, source=source, program=source.fold(), reference=None
@@ -121,7 +137,8 @@ class TracedModel:
 
 def trace_call(call: Call) -> TracedModel:
     model = first_form(call, _trace)
-    return replace(model, given=call, reference=trace_reference(call, model.call, model.latents))
+    reference = trace_reference(call, model.call, model.latents, bool(model.names("label")))
+    return replace(model, given=call, reference=reference)
 
 
 def without_nan(program: Program) -> Program:
@@ -156,7 +173,7 @@ def _trace(call: Call) -> TracedModel:
         latents[name] = Latent(slice(stop, stop := stop + x.size), x.shape)
     sites: dict[str, SiteInfo] = {}
     position = jax.ShapeDtypeStruct((stop,), float_dtype())
-    source = Program.trace(partial(site_tables, call, latents, sites, ()), position)
+    source = Program.trace(lambda x: site_tables(call, unravel(latents, x), sites), position)
     check_memory(
         source.size * float_dtype().itemsize,
         "One evaluation of the model",
@@ -199,5 +216,5 @@ def _unconstrained(trace: Mapping[str, Message]) -> dict[str, jax.Array]:
     return {
         name: jnp.asarray(dist.biject_to(msg["fn"].support).inv(msg["value"]), float)
         for name, msg in trace.items()
-        if is_latent(msg)
+        if is_latent(msg) and not is_label(msg)
     }

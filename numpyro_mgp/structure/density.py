@@ -190,4 +190,5 @@ class Densities:
 
     def _by_site(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         sites, by_site = self.probe.model.sites, self.counted.by_site(vector)
-        return {k: x for k, x in by_site.items() if self.layered or sites[k].kind != "latent"}
+        given = {k: x for k, x in by_site.items() if sites[k].kind != "latent"}
+        return by_site if self.layered or not given else given

@@ -54,7 +54,7 @@ class Description:
             int(units.attrs["num_strata"]),
             tuple(data),
             tuple(name for name in model.names("observed", "factor") if name not in data),
-            tuple(local),
+            (*local, *model.names("label")),
             tuple(name for name in model.names("latent") if name not in local),
             tuple(notes),
         )

@@ -58,7 +58,7 @@ class Reach:
 
     def clusters(self, names: Iterable[str]) -> np.ndarray:
         """For each term, the set of terms that the values of these sites join it to."""
-        return _components(self._served(names))[self.dependence.pattern]
+        return components(self._served(names))[self.dependence.pattern]
 
     def effects(self, priors: Mapping[str, Prior]) -> list[Effect]:
         """The random effects among the sites with learnt priors. The rest are coefficients."""
@@ -119,12 +119,12 @@ class Reach:
 
     def _effect(self, names: list[str]) -> Effect | None:
         model, pattern, served = self.probe.model, self.dependence.pattern, self._served(names)
-        labels = _components(served)
+        labels = components(served)
         if _are_clusters(served, labels):
             # Values that share a term of their prior, as an intercept and a slope may, are one.
             own = np.flatnonzero(model.mask_of(names))
             priors = model.dependence.take(~self.is_data).matrix[:, own]
-            whole = _components(sparse.vstack([served, priors], format="csr"))[: len(labels)]
+            whole = components(sparse.vstack([served, priors], format="csr"))[: len(labels)]
             if (whole := _renumbered(np.where(labels < 0, NOBODY, whole))).max():
                 return Effect(
                     names, self._with_parents(names, self._with_idle(names, whole[pattern]))
@@ -150,7 +150,7 @@ class Reach:
             return labels
         picked = self._picked.take(self.is_data)
         served = picked.matrix[:, np.flatnonzero(self.probe.model.mask_of(names))]
-        levels = _placed(_components(served)[picked.pattern], self.is_data)
+        levels = _placed(components(served)[picked.pattern], self.is_data)
         return joined(labels, levels) if len(set(levels[idle]) - {NOBODY}) > 1 else labels
 
     @cached_property
@@ -200,7 +200,7 @@ class Reach:
                 if is_small and is_spread and lengths.intersection(array.shape):
                     terms = _through(model.terms, index, variable).take(touched)
                     if (
-                        _are_clusters(terms.matrix, found := _components(terms.matrix))
+                        _are_clusters(terms.matrix, found := components(terms.matrix))
                         and found.max() + 1 >= MIN_CLUSTERS
                     ):
                         return _placed(found[terms.pattern], touched)
@@ -246,7 +246,7 @@ def joined(*labellings: np.ndarray) -> np.ndarray:
     return _renumbered(np.append(labels.astype(int), NOBODY)[anchors[0]])
 
 
-def _components(matrix: sparse.csr_array) -> np.ndarray:
+def components(matrix: sparse.csr_array) -> np.ndarray:
     """For each row, the set of rows that shared columns join it to; NOBODY if it is empty."""
     lengths = np.diff(matrix.indptr)
     firsts = np.pad(matrix.indices, (0, 1))[matrix.indptr[:-1]]

@@ -54,6 +54,28 @@ class Structure:
         return [name for name in model.names("latent") if is_local[model.latents[name].index].any()]
 
     @cached_property
+    def redrawn(self) -> list[str]:
+        """The sites that a new unit draws from their prior."""
+        model = self.probe.model
+        proper = (k for k in self.local_sites if not model.sites[k].flat and model.mask(k).all())
+        return [*proper, *model.names("label")]
+
+    @cached_property
+    def outcome_sites(self) -> list[str]:
+        """The data sites, but for covariates that hold imputed values."""
+        model, sites = self.probe.model, list(self.rows.sites)
+        given = [k for k in sites if k in model.outcomes or model.sites[k].kind == "factor"]
+        return given if given and set(self.local_sites) - set(self.redrawn) else sites
+
+    @property
+    def imputed(self) -> list[str]:
+        """The local sites that fill the gaps of those covariates."""
+        model, probe = self.probe.model, self.probe
+        read = model.dependence.moving(probe.select(set(self.rows.sites) - set(self.outcome_sites)))
+        flat = (name for name in self.local_sites if name not in self.redrawn)
+        return [name for name in flat if read[model.latents[name].index].any()]
+
+    @cached_property
     def series(self) -> str | None:
         """Why the rows depend on each other, if they do."""
         return find_series(self.observed, self.rows)

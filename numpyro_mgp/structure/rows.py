@@ -79,6 +79,11 @@ def _have_fixed_sizes(hints: Hints, samples: list[list[str]]) -> bool:
 def one_row_error(observed: ObservedSites) -> ValueError:
     model = observed.probe.model
     names = observed.data_sites or list(observed.constants)
+    if not names:
+        return DataError(
+            "The model has no observed site, so it has no rows. Pass the outcome as `obs=`, or "
+            "attach it with `numpyro.handlers.condition`."
+        )
     for name in names:
         site = model.sites[name]
         if name in model.outcomes and not site.shape and model.outcomes[name].size > 1:
@@ -93,6 +98,6 @@ def one_row_error(observed: ObservedSites) -> ValueError:
             "Pass `numpyro.factor` one term for each row, without the sum."
         )
     return DataError(
-        f"Sites {names} hold fewer than two rows of data. Pass more rows, or name the "
+        f"Sites {names} hold fewer than two rows of data. Pass at least two rows, or name the "
         "sites that hold them in `data_sites`."
     )

@@ -1,5 +1,6 @@
 """Whether a model says how to draw a new row."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -17,13 +18,29 @@ def check_simulable(structure: Structure, remedy: str, as_observed: bool = True)
 
     Unless it is wanted ``as_observed``, a row needs no censoring and no weight of its own.
     """
+    _check_sites(structure, structure.outcome_sites, remedy, as_observed)
+
+
+def simulated_sites(structure: Structure, remedy: str) -> list[str]:
+    """The outcomes of a new unit with latents of its own, those that its labels join included."""
+    model = structure.probe.model
+    names = [k for k in (*structure.outcome_sites, *model.names("summed")) if model.sites[k].family]
+    _check_sites(structure, names, remedy, as_observed=False)
+    return names
+
+
+def _check_sites(
+    structure: Structure, names: Iterable[str], remedy: str, as_observed: bool
+) -> None:
     model = structure.probe.model
     if structure.series:
         raise ModelError(f"{structure.series}, so rows cannot be drawn one by one. {remedy}")
-    for name in structure.rows.sites:
+    for name in names:
         site = model.sites[name]
         family: Any = site.family
-        if site.kind == "factor":
+        if family is None:
+            cause = "joins several outcomes through their labels, and has no one distribution"
+        elif family is dist.Unit:
             cause = "is a `factor`, which has no outcome to simulate"
         elif name not in model.outcomes:
             cause = "observes values that depend on latent variables"

@@ -158,10 +158,10 @@ def state_space(y):
     scan(transition, 0.0, y)
 
 
-def enumerated(y):
-    mu = sample("mu", dist.Normal().expand([2]))
+def one_label(y):
+    mu = sample("mu", dist.Normal().expand([2]).to_event(1))
+    k = sample("k", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
     with numpyro.plate("rows", len(y)):
-        k = sample("k", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
         sample("y", dist.Normal(mu[k], 1), obs=y)
 
 
@@ -189,7 +189,7 @@ def subsampled(y):
         (non_centred_gp, "'f' links"),
         (random_walk, "'f' links"),
         (state_space, "'f' links"),
-        (enumerated, "'k' is a discrete latent.*MixtureSameFamily"),
+        (one_label, "'k_summed' sums over rows"),
         (summed, "'total' sums over rows"),
         (partly_summed, "'total' sums over rows"),
         (subsampled, "'rows' is subsampled"),

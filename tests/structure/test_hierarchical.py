@@ -12,7 +12,7 @@ from numpyro.infer.reparam import LocScaleReparam
 from scipy import special
 
 import numpyro_mgp as mgp
-from numpyro_mgp.engines import Parametric, PosteriorPredictive
+from numpyro_mgp.engines import PosteriorPredictive
 
 G, M = 16, 6
 GROUP = np.repeat(np.arange(G), M)
@@ -149,8 +149,6 @@ def test_random_effects_are_never_resampled_by_rows(model):
     assert found.n == G
     assert found.local_sites
     assert {"mu", "tau", "slope", "sigma"} <= set(found.global_sites)
-    with pytest.raises(mgp.ModelError, match="each row or group"):
-        mgp.MGP(Parametric(model)).run(KEY, GROUP, X, Y)
 
 
 def test_fixed_effects_and_shrinkage_priors_are_global():
@@ -229,7 +227,7 @@ def test_a_centred_funnel_is_exact():
         mass = special.softmax(log_mass / 2, axis=-1).mean(0)
         return mass @ np.log(tau), mass @ np.log(tau) ** 2 - (mass @ np.log(tau)) ** 2
 
-    fits = mgp.compare(model).run(KEY, se, y)
+    fits = {"Bayes": mgp.Bayes(model).run(KEY, se, y), "BayesBag": mgp.bag(model).run(KEY, se, y)}
     resamples = np.random.default_rng(0).multinomial(8, np.ones(8) / 8, 4000)
     for method, counts in [("Bayes", np.ones((1, 8))), ("BayesBag", resamples)]:
         assert fits[method].posterior.attrs["decentred"] == "theta"

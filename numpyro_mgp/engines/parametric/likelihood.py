@@ -20,7 +20,7 @@ from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.engines.parametric.cells import cell, parameters, splittable
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.model import families
-from numpyro_mgp.model.sites import Site, constrain, read_site, trace_model
+from numpyro_mgp.model.sites import Site, constrain, read_site, trace_model, uncensored
 from numpyro_mgp.model.traced import TracedModel
 from numpyro_mgp.structure.owners import Structure
 from numpyro_mgp.structure.rows import RowSite
@@ -103,13 +103,14 @@ class SiteLikelihood:
 
 
 def data_sites_at(model: TracedModel, names: Iterable[str], position: jax.Array) -> dict[str, Site]:
+    """As future rows have them: neither censored nor weighted."""
     trace = trace_model(model.call, constrain(model.unravel(position)))
-    return {name: read_site(trace[name]) for name in names}
+    return {name: uncensored(read_site(trace[name]))._replace(scale=None) for name in names}
 
 
 def read_outcomes(structure: Structure, remedy: str) -> dict[str, SiteLikelihood]:
     model, rows = structure.probe.model, structure.rows.sites
-    check_simulable(structure, remedy)
+    check_simulable(structure, remedy, as_observed=False)
     templates: dict[str, dist.Distribution] = {}
 
     def tables(position: jax.Array) -> Tree:

@@ -62,7 +62,7 @@ class ModeFinder:
     densities: Densities
     units: Units
     prior: Program
-    outcomes: dict[str, SiteLikelihood]
+    outcomes: dict[str, SiteLikelihood]  # with none, the information is the observed one
     tilt: np.ndarray
     is_rough: bool = True  # until it is centred, a point within rounding of a mode will do
 
@@ -154,7 +154,8 @@ def _improve(
     z, after, gradient = descend(loss, zero, _TOLERANCE / 10)
     position = state.position + state.root @ z
 
-    precision = -jax.hessian(lambda z: posterior.log_prior(position + state.root @ z))(zero)
+    observed = posterior.log_prior if outcomes else posterior
+    precision = -jax.hessian(lambda z: observed(position + state.root @ z))(zero)
     for site in outcomes.values():
         precision += _information(site, as_key(key), position, state.root, weights, rounds)
 
