@@ -168,9 +168,26 @@ def _student_t_information(d: dist.Distribution) -> dict[tuple[str, str], Tree]:
     }
 
 
+def _trigamma(x: Tree) -> jax.Array:
+    """By its recurrence and its series, to eight digits. JAX's takes far longer for each row."""
+    u = 1 / (jnp.asarray(x, float) + 6)
+    series = u + u**2 / 2 + u**3 / 6 - u**5 / 30 + u**7 / 42
+    return sum((1 / (x + k) ** 2 for k in range(6)), series)
+
+
+def _gamma_information(d: dist.Distribution) -> dict[tuple[str, str], Tree]:
+    return {
+        ("concentration", "concentration"): _trigamma(d.concentration),
+        ("concentration", "rate"): -1 / d.rate,
+        ("rate", "rate"): d.concentration / d.rate**2,
+    }
+
+
 # The commonest families skip the quadrature. Entries that are left out are zero.
 INFORMATION: dict[type, Callable[[dist.Distribution], dict[tuple[str, str], Tree]]] = {
     dist.Normal: lambda d: {("loc", "loc"): d.scale**-2.0, ("scale", "scale"): 2 * d.scale**-2.0},
     dist.StudentT: _student_t_information,
+    dist.Gamma: _gamma_information,
+    dist.Exponential: lambda d: {("rate", "rate"): d.rate**-2.0},
     dist.Poisson: lambda d: {("rate", "rate"): 1 / jnp.maximum(d.rate, 1e-30)},
 }

@@ -17,8 +17,8 @@ from numpyro_mgp.data.call import Call
 from numpyro_mgp.data.forms import forms
 from numpyro_mgp.data.widening import largest_integer, on_widest
 from numpyro_mgp.errors import ModelError
+from numpyro_mgp.model.compound_counts import STREAMLINED
 from numpyro_mgp.model.conversion import check_unambiguous
-from numpyro_mgp.model.negative_binomial import NegativeBinomial
 from numpyro_mgp.model.numpyro_internals import enumerated, enumerated_log_density, log_densities
 from numpyro_mgp.model.site_tables import Latent, unravel
 from numpyro_mgp.model.sites import FixedParams, Message, prior_mean, read_site, trace_model
@@ -47,7 +47,7 @@ class _ArrayOutcomes(Messenger):
         if msg["type"] == "sample" and msg["is_observed"]:
             site = read_site(msg)
             msg["given"], msg["value"] = msg["value"], site.value
-            if isinstance(site.base, NegativeBinomial):  # NumPyro's takes seconds to compile
+            if isinstance(site.base, STREAMLINED):  # NumPyro's take seconds to compile
                 msg["fn"], msg["scale"] = site.base.expand(site.shape).mask(site.mask), site.scale
 
     def postprocess_message(self, msg: Message) -> None:

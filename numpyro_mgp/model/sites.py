@@ -17,7 +17,7 @@ from numpyro_mgp.compute.trees import Array
 from numpyro_mgp.data.call import Argument, Call, as_arrays, map_items
 from numpyro_mgp.errors import DataError, ModelError
 from numpyro_mgp.model import families
-from numpyro_mgp.model.negative_binomial import streamlined
+from numpyro_mgp.model.compound_counts import streamlined
 from numpyro_mgp.model.numpyro_internals import is_from_control_flow, mask_in, starts_scan
 
 Message = dict[str, Any]

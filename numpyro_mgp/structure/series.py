@@ -121,7 +121,9 @@ def _has_lag(inputs: np.ndarray, outcomes: np.ndarray) -> bool:
     count = len(inputs)
     earlier = np.arange(count) - np.arange(1, min(_MAX_LAG, count // 2) + 1)[:, None]
     # Where the lag starts again in each group of a panel, it is filled in with one value.
-    filled = np.where(inputs == inputs[:1], np.nan, inputs)
+    # `_is_lag` allows that only for many distinct values. A 0/1 column would always pass.
+    is_varied = 4 * (1 + np.count_nonzero(np.diff(np.sort(inputs, 0), axis=0), 0)) >= count
+    filled = np.where(is_varied & (inputs == inputs[:1]), np.nan, inputs)
     for y in outcomes.T if inputs.size and earlier.size else ():
         lagged = np.where(earlier >= 0, y[earlier], np.nan)
         copied = np.mean(lagged[..., None] == inputs, 1) > np.mean(y[:, None] == inputs, 0)

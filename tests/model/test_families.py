@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from numpyro_mgp.model import families
-from numpyro_mgp.model.negative_binomial import NegativeBinomial
+from numpyro_mgp.model.compound_counts import BetaBinomial, NegativeBinomial
 
 SHAPES = np.array([0.3, 1.0, 4.0, 50.0])
 RATES = np.array([0.01, 3.0, 40.0, 5000.0])
@@ -61,6 +61,26 @@ def test_student_t_information(df):
 
         truth = 2 * integrate.quad(integrand, 0, np.inf, epsabs=0, epsrel=1e-4)[0]
         np.testing.assert_allclose(value, truth, 0.01)
+
+
+@given(st.floats(-1, 4), st.floats(-3, 3))
+def test_gamma_and_exponential_information(log_shape, log_rate):
+    shape, rate = 10**log_shape, 10**log_rate
+    ours = families.INFORMATION[dist.Gamma](dist.Gamma(shape, rate))
+    # The scores are log y and −y, less constants.
+    law = stats.gamma(shape, 0, 1 / rate)
+    truth = stats.loggamma(shape).var(), -1 / rate, law.var()
+    np.testing.assert_allclose(list(ours.values()), truth, 1e-5)
+    (ours,) = families.INFORMATION[dist.Exponential](dist.Exponential(rate)).values()
+    np.testing.assert_allclose(ours, stats.expon(0, 1 / rate).var(), 1e-5)
+
+
+@given(st.floats(-2, 6), st.floats(-2, 6), st.integers(0, 2000), st.floats(0, 1))
+def test_beta_binomial_density(log_a, log_b, trials, share):
+    a, b, y = 10**log_a, 10**log_b, round(share * trials)
+    error = 1e-4 + 1e-6 * trials * np.log(2 + a + b + trials)
+    truth = stats.betabinom.logpmf(y, trials, a, b)
+    assert abs(BetaBinomial(a, b, trials).log_prob(y) - truth) < error
 
 
 def test_student_t_draws():
