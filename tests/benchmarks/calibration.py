@@ -6,6 +6,8 @@ draws for each resample and round, by NUTS or by a random walk that is given its
 Their answer is the learning rate.
 """
 
+from functools import partial
+
 import experts
 import jax
 import jax.numpy as jnp
@@ -95,9 +97,20 @@ def on_a_fit(fn):
     return prepare
 
 
-def study():
+def large_summary():
+    def with_rows(x, y):
+        mean = numpyro.deterministic("each", x * numpyro.sample("slope", dist.Normal(0, 10)))
+        numpyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+    fit = mgp.bag(with_rows).run(
+        jax.random.key(0), *np.random.default_rng(0).normal(size=(2, 10_000))
+    )
+    return lambda seed: len(mgp.summary(fit, "each"))
+
+
+def study(name):
     model, X, y, _ = PROBLEMS["logistic 100x2"]()
-    methods, simulate = {"bMGP": METHODS["bMGP"](model)}, lambda key: ((X, y), {}, {"target": 0})
+    methods, simulate = {name: METHODS[name](model)}, lambda key: ((X, y), {}, {"target": 0})
     return lambda seed: mgp.coverage(jax.random.key(seed), methods, simulate, 20)["length"].item()
 
 
@@ -119,5 +132,9 @@ CASES = [
     ),
     Case(f"Gibbs, {COUNTS}", job(COUNTS, lambda model: mgp.Gibbs(model, 0.5))),
     *(Case(f"{name}, {COUNTS}", on_a_fit(fn)) for name, fn in TABLES.items()),
-    Case("coverage, 20 bMGP fits of logistic 100x2", study, repeats=1),
+    Case("summary, 10,000 values", large_summary),
+    *(
+        Case(f"coverage, 20 {name} fits of logistic 100x2", partial(study, name), repeats=1)
+        for name in ("bMGP", "BayesBag")
+    ),
 ]

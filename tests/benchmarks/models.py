@@ -38,7 +38,7 @@ def _vector(name, scale, *shape):
     return sample(name, dist.Normal(0, scale).expand(shape).to_event(len(shape)))
 
 
-def _design(n, p):
+def design(n, p):
     """Correlated columns and an intercept, with a linear predictor of about unit variance."""
     rng = np.random.default_rng(0)
     X = rng.standard_normal((n, p), np.float32)
@@ -47,7 +47,7 @@ def _design(n, p):
     return rng, X, X @ (np.cos(np.arange(p)) / np.sqrt(p)).astype(np.float32)
 
 
-def _predictor(X):
+def predictor(X):
     beta = _vector("beta", 2.5, X.shape[1])
     numpyro.deterministic("target", beta[1])
     return X @ beta
@@ -59,13 +59,13 @@ def _normal(key, mean, scale):
 
 def logistic(n, p):
     def model(X, y=None):
-        sample("y", dist.Bernoulli(logits=_predictor(X)), obs=y)
+        sample("y", dist.Bernoulli(logits=predictor(X)), obs=y)
 
     def linearise(beta, X):
         mean = jax.nn.sigmoid(X @ beta)
         return mean, mean * (1 - mean), X
 
-    rng, X, eta = _design(n, p)
+    rng, X, eta = design(n, p)
     form = ByHand(
         linearise, lambda key, mean, _: jax.random.bernoulli(key, mean), (np.zeros(p), 2.5)
     )
@@ -74,21 +74,21 @@ def logistic(n, p):
 
 def poisson(n, p):
     def model(X, y=None):
-        sample("y", dist.Poisson(jnp.exp(_predictor(X))), obs=y)
+        sample("y", dist.Poisson(jnp.exp(predictor(X))), obs=y)
 
     def linearise(beta, X):
         return jnp.exp(X @ beta), jnp.exp(X @ beta), X
 
-    rng, X, eta = _design(n, p)
+    rng, X, eta = design(n, p)
     form = ByHand(linearise, lambda key, mean, _: jax.random.poisson(key, mean), (np.zeros(p), 2.5))
     return Problem(model, X, rng.poisson(np.exp(eta) * rng.gamma(3, 1 / 3, n)), form)
 
 
 def linear(n, p):
     def model(X, y=None):
-        sample("y", dist.Normal(_predictor(X), sample("sigma", dist.HalfNormal(5))), obs=y)
+        sample("y", dist.Normal(predictor(X), sample("sigma", dist.HalfNormal(5))), obs=y)
 
-    rng, X, eta = _design(n, p)
+    rng, X, eta = design(n, p)
     form = ByHand(lambda b, X: (X @ b, jnp.ones(len(X)), X), _normal, (np.zeros(p), 2.5), True)
     return Problem(model, X, eta + rng.normal(size=n) * (0.5 + np.abs(X[:, 1])), form)
 
@@ -147,7 +147,7 @@ def network(n, width):
         mean = jnp.tanh(X @ first) @ second
         sample("y", dist.Normal(mean, sample("sigma", dist.HalfNormal(1))), obs=y)
 
-    rng, X, _ = _design(n, 3)
+    rng, X, _ = design(n, 3)
     return Problem(model, X, np.sin(X[:, 1]) + 0.3 * X[:, 2] ** 2 + rng.normal(size=n) / 2)
 
 

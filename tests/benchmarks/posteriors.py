@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import experts
 import jax
 import numpy as np
+from applied_models import APPLIED
 from harness import Answer, Case, by_batch, measure
 from models import PROBLEMS
 from numpyro.infer import MCMC, NUTS
@@ -16,25 +17,28 @@ from numpyro_mgp.engines import Parametric, PosteriorPredictive
 
 METHODS = {
     "Bayes": mgp.Bayes,
-    "BayesBag": lambda model: mgp.bag(NUTS(model)),
+    "BayesBag": mgp.bag,
+    "Bayes by NUTS": lambda model: mgp.Bayes(NUTS(model)),
+    "BayesBag by NUTS": lambda model: mgp.bag(NUTS(model)),
     "MGP": lambda model: mgp.MGP(Parametric(model)),
     "bMGP": lambda model: mgp.bag(mgp.MGP(Parametric(model))),
 }
 BY_HAND = ("logistic", "Poisson", "linear", "non-linear")
 # Jobs that take minutes on two cores run with fewer bags, and only once.
 FEWER_BAGS = {
-    ("BayesBag", "hierarchical 1000x8"): 40,
     ("BayesBag", "network 200x5"): 40,
-    ("BayesBag", "linear 1000000x20"): 20,
+    ("BayesBag", "linear 5000x1000"): 20,
     ("bMGP", "linear 5000x1000"): 20,
 }
-SKIPPED = {("BayesBag", "linear 5000x1000")}
+# A bare model gets NUTS on the first three anyway, and NUTS takes many minutes on the last.
+NOT_BY_NUTS = ("hierarchical", "network", "linear 5000", "linear 1000000")
+WIDEST = "BayesBag, linear 5000x1000, 20 bags"
 SLOW = ("linear", "Poisson 100000", "logistic 10000", "hierarchical", "network")
 
 
 def job(name, make, variable="target", pick=lambda fit: fit):
     def prepare():
-        model, X, y, _ = PROBLEMS[name]()
+        model, X, y, _ = (PROBLEMS | APPLIED)[name]()
         method = make(model)
         return lambda seed: by_batch(pick(method.run(jax.random.key(seed), X, y)), variable)
 
@@ -56,8 +60,9 @@ def case(method, name):
         "BayesBag": (experts.bayes_bag, bags),
         "MGP": (experts.martingale, None, 5 if name == "linear 5000x1000" else 100),
         "bMGP": (experts.martingale, bags, 5),
-    }[method]
-    if name == "linear 1000000x20" and "MGP" not in method:  # its baseline needs over 23 GB
+    }[method.removesuffix(" by NUTS")]
+    # The baseline needs over 23 GB for a million rows, and has not been run on 1000 columns.
+    if (name == "linear 1000000x20" and "MGP" not in method) or label == WIDEST:
         return Case(label, job(name, make), repeats=0)
     kind = "JAX by hand" if "MGP" in method else "BlackJAX"
     once = is_slow and not (name.startswith("logistic") or method == "MGP")
@@ -120,19 +125,21 @@ def with_checkpoint():
 
     def call(seed):
         with TemporaryDirectory() as folder:
-            fit = mgp.bag(NUTS(model), checkpoint=folder).run(jax.random.key(seed), X, y)
+            fit = mgp.bag(model, checkpoint=folder).run(jax.random.key(seed), X, y)
         return by_batch(fit, "target")
 
     return call
 
 
 TRIAL, COUNTS, WIDE = "ACTG175", "Poisson 1000x10", "logistic 10000x50"
+GROUPS = "hierarchical 1000x8"
 CASES = [
     *(
         case(method, name)
         for method in METHODS
         for name in PROBLEMS
-        if (method, name) not in SKIPPED and ("MGP" not in method or name.startswith(BY_HAND))
+        if "MGP" not in method or name.startswith(BY_HAND)
+        if "NUTS" not in method or not name.startswith(NOT_BY_NUTS)
     ),
     *(
         Case(
@@ -164,5 +171,23 @@ CASES = [
         baseline(COUNTS, all_four),
         "All four",
         1,
+    ),
+    Case(
+        f"compare, {TRIAL}",
+        job(TRIAL, mgp.compare, pick=lambda fits: fits["Bayes"]),
+        baseline(TRIAL, numpyro_runs, 0),
+        "`MCMC.run`",
+        1,
+    ),
+    *(Case(f"BayesBag, {name}", job(name, mgp.bag), repeats=1) for name in APPLIED),
+    *(
+        Case(f"bMGP, {name}", job(name, METHODS["bMGP"]), repeats=0)
+        for name in APPLIED
+        if name.startswith(("Gamma", "ordinal"))
+    ),
+    Case(
+        f"BayesBag mean, {GROUPS}",
+        job(GROUPS, lambda m: mgp.bag(mgp.Bayes(m, functional=mgp.functionals.mean()))),
+        repeats=0,
     ),
 ]

@@ -1,6 +1,6 @@
 """Time every method and engine beside its baseline, and print the table of docs/benchmarks.md.
 
-Usage: python tests/benchmarks/run.py [a regular expression for the rows to run]
+Usage: python tests/benchmarks/run.py [headline, or a regular expression for the rows to run]
 """
 
 import re
@@ -15,6 +15,17 @@ import prediction
 
 CASES = [*posteriors.CASES, *engines.CASES, *calibration.CASES, *prediction.CASES]
 COLUMNS = ["Job", "First", "Repeat", "GB", "Baseline", "First", "Repeat", "GB", "Speed-up", "Gap"]
+# Matched against a job's name, then " | ", then its baseline's.
+HEADLINE = "|".join(
+    [
+        r"^BayesBag, (ACTG175|logistic|Poisson|hierarchical).* \| BlackJAX",
+        r"^Bayes, (ACTG175|logistic 10000x50|Poisson 100000x10) \| BlackJAX",
+        r"^Bayes(Bag)?, linear 1000000x20",
+        r"^bMGP, (Poisson 1000x10|logistic 10000x50) \|",
+        r"^compare, ACTG175",
+        r"^GPC.*random walk",
+    ]
+)
 
 
 def number(x):
@@ -37,6 +48,7 @@ def row(case):
 if __name__ == "__main__":
     for cells in COLUMNS, ["---"] * len(COLUMNS):
         print("|", " | ".join(cells), "|")
+    wanted = HEADLINE if sys.argv[1:] == ["headline"] else "".join(sys.argv[1:])
     for case in CASES:
-        if re.search("".join(sys.argv[1:]), case.name):
+        if re.search(wanted, f"{case.name} | {case.baseline_name}"):
             print("|", " | ".join(row(case)), "|", flush=True)

@@ -24,7 +24,7 @@ mean = mgp.MGP(Watched())
 assert_same_fit(*(mgp.bag(mean, 16, devices=x).run(KEY, Y) for x in (None, jax.devices())))
 assert len(used) == 2
 
-bagged = mgp.bag(mgp.MGP(Parametric(regression)), 16), mgp.bag(NUTS(regression), 16)
+bagged = [mgp.bag(x, 16) for x in (Parametric(regression), NUTS(regression), regression)]
 expected = [method.run(KEY, X, Y) for method in bagged]
 
 # The code that a GPU takes: every local device, and bags side by side in one call.

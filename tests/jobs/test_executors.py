@@ -90,7 +90,7 @@ def test_every_item_runs_once_and_comes_back_in_order(count, batch_size, chunk_s
 
 
 @pytest.mark.parametrize(
-    "method", [NUTS(MODEL), mgp.MGP(Parametric(MODEL), mgp.functionals.mean())], ids=type
+    "method", [MODEL, NUTS(MODEL), mgp.MGP(Parametric(MODEL), mgp.functionals.mean())], ids=type
 )
 def test_draws_do_not_depend_on_the_executor_or_the_chunks(client, method, tmp_path):
     here = mgp.bag(method, 24).run(KEY, X, y=Y)
