@@ -13,7 +13,7 @@ from numpyro.primitives import CondIndepStackFrame, Messenger
 
 from numpyro_mgp.data.call import Call
 from numpyro_mgp.model.numpyro_internals import enumerated, partial_sum, runs_backwards
-from numpyro_mgp.model.sites import FixedParams, Message, is_label, is_latent, read_site
+from numpyro_mgp.model.sites import FixedParams, Message, is_label, is_latent
 
 # NumPyro's prefix for the first steps of a `scan`, which it enumerates as sites of their own.
 _EARLIER = "_PREV_"
@@ -83,11 +83,10 @@ class Enumeration:
         return found
 
     def reads_labels(self, name: str) -> bool:
-        """Whether a site's value, or its mask, has the axes of an enumeration."""
+        """Whether a deterministic site has the axes of an enumeration."""
 
         def shapes(msg: Message) -> list[tuple[int, ...]]:
-            mask = [read_site(msg | {"value": 0}).mask] if msg["type"] == "sample" else []
-            found = list(map(jnp.shape, jax.tree.leaves([msg["value"], mask])))
+            found = list(map(jnp.shape, jax.tree.leaves(msg["value"])))
             if self.trace[name]["in_scan"]:  # which then has fewer steps, and pads its arrays
                 return [tuple(size for size in shape[1:] if size > 1) for shape in found]
             return found

@@ -64,8 +64,11 @@ def site_tables(
     """All that one run of the model gives. The static part is written to ``sites``."""
     keys = ("terms", "values", "outcomes", "masks", "supported", "bounds", *_OF_DATA)
     tables: dict[str, dict[str, Tree]] = {key: {} for key in keys}
-    trace = trace_model(call, constrain(unconstrained, decentred))
-    labels = Enumeration(call, trace) if any(map(is_label, trace.values())) else None
+    trace, labels = trace_model(call, latent_fn := constrain(unconstrained, decentred)), None
+    if any(map(is_label, trace.values())):
+        # A key that reads the position keeps all that reads a label from passing for data.
+        key = jax.random.key(jnp.isnan(next(iter(unconstrained.values()))).sum())
+        labels = Enumeration(call, trace := trace_model(call, latent_fn, key))
     for name, msg in trace.items():
         if msg["type"] == "deterministic" and not (labels and labels.reads_labels(name)):
             for label, value in _leaves(name, msg["value"]):
@@ -118,12 +121,16 @@ def site_tables(
         )
     if labels:
         for part in labels.sums:
-            _sum_out(labels, part, tables, sites)
+            _sum_out(labels, part, unconstrained, tables, sites)
     return tables
 
 
 def _sum_out(
-    labels: Enumeration, part: Sum, tables: dict[str, dict[str, Tree]], sites: dict[str, SiteInfo]
+    labels: Enumeration,
+    part: Sum,
+    free: Mapping[str, jax.Array],
+    tables: dict[str, dict[str, Tree]],
+    sites: dict[str, SiteInfo],
 ) -> None:
     """Put the sum over the labels in the place of the terms that depend on them.
 
@@ -136,9 +143,6 @@ def _sum_out(
             tables["values"][own], sites[own] = values, SiteInfo("local", sites[name].plates)
     for name in others:
         tables["trials"].pop(name, None)
-        tables["supported"][name] = jnp.array(True)
-        if labels.reads_labels(name):
-            tables["outcomes"].pop(name, None)
     if (
         len(others) == 1
         and others[0] in tables["outcomes"]
@@ -148,7 +152,8 @@ def _sum_out(
         return
     for name in others:
         if sites[name].kind == "latent":  # which keeps its Jacobian
-            tables["terms"][name] -= read_site(labels.trace[name]).log_prob()
+            site = read_site(labels.trace[name])
+            tables["terms"][name] = jnp.broadcast_to(log_jacobian(site, free[name]), site.shape)
             sites[name] = sites[name]._replace(family=None)
         else:
             del tables["terms"][name]

@@ -38,11 +38,13 @@ def _check_sites(
     for name in names:
         site = model.sites[name]
         family: Any = site.family
+        # What comes out of a `scan` seems to depend on all that goes in.
+        is_hidden = site.kind == "summed" and site.in_scan
         if family is None:
             cause = "joins several outcomes through their labels, and has no one distribution"
         elif family is dist.Unit:
             cause = "is a `factor`, which has no outcome to simulate"
-        elif name not in model.outcomes:
+        elif name not in model.outcomes and not is_hidden:
             cause = "observes values that depend on latent variables"
         elif as_observed and "Censored" in family.__name__:
             cause = "is censored, and the model does not say how censoring arises"
@@ -50,7 +52,7 @@ def _check_sites(
             cause = "has a distribution with no `sample` method"
         elif as_observed and site.scaled:
             cause = "is weighted by `scale`, so its density is not that of an outcome"
-        elif model.known["masks"][name] is None:
+        elif model.known["masks"][name] is None and not is_hidden:
             cause = "has a mask that depends on latent variables"
         else:
             continue

@@ -98,6 +98,41 @@ def test_sums_and_probabilities_equal_those_of_every_labelling(model, shape, rng
     )
 
 
+def test_masked_rows_are_skipped_and_what_reads_a_label_is_not_data(rng):
+    y = np.where(np.arange(12) < 9, rng.normal(size=12), np.nan)
+
+    def model(is_shifted):
+        loc = sample("loc", dist.Normal())
+        with plate("rows", 12), numpyro.handlers.mask(mask=~np.isnan(y)):
+            z = label("z", dist.Bernoulli(0.5))
+            sample("y", dist.Normal(loc * z), obs=np.nan_to_num(y) - z if is_shifted else y)
+
+    for is_shifted in (False, True):
+        structure = structure_of(model, is_shifted)
+        assert structure.units.count == 9
+        assert ("y" in structure.probe.model.outcomes) != is_shifted
+
+
+def test_a_label_may_choose_a_latent_s_prior_or_be_partly_known(rng):
+    y, known = rng.normal(size=12), np.arange(12) % 3 == 0
+
+    def model():
+        rate = sample("rate", dist.LogNormal())
+        with plate("rows", 12):
+            z = label("z", dist.Bernoulli(0.5))
+            numpyro.factor("seen", jnp.where(known & (z == 0), -jnp.inf, 0))
+            sample("y", dist.Normal(0, sample("scale", dist.Exponential(rate + z))), obs=y)
+
+    # Reading a model also compares its density with NumPyro's own.
+    structure = structure_of(model)
+    assert (structure.units.count, structure.local_sites) == (12, ["scale"])
+    values = run(structure.probe.model.program, structure.probe.position.astype(np.float32))[
+        "values"
+    ]
+    odds = (1 + 1 / values["rate"]) * np.exp(-values["scale"])
+    np.testing.assert_allclose(values["z_probs"][:, 1], np.where(known, 1, odds / (1 + odds)), 1e-4)
+
+
 def test_a_label_with_no_finite_support_is_refused():
     def model(y):
         sample("y", dist.Normal(sample("k", dist.Poisson(sample("a", dist.Exponential())))), obs=y)
