@@ -80,7 +80,9 @@ def plot_bands(
         figure, axes = panels(titles, 3.6)
         figure.set_figwidth(max(6, 4.5 * min(len(titles), 4)))
     for (title, line), own in rows.groupby(["panel", "line"], sort=False):
-        _draw(axes[titles.index(title)], own, colour_of(lines.index(line)), len(lines))
+        _draw(panel := axes[titles.index(title)], own, colour_of(lines.index(line)), len(lines))
+        if x is None and not panel.get_xlabel():
+            panel.set_xlabel(as_text(table.attrs.get("axes", {}).get(own["variable"].iloc[0], "")))
     handles = _legend(rows, lines, table.attrs.get("prob"))
     if ax:
         ax.legend(handles=handles, frameon=False)

@@ -84,9 +84,10 @@ def plot_forest(
         colour, marker = colour_of(index), _MARKERS[index % len(_MARKERS)]
         ax.hlines(heights, lower, upper, colour, "dashed" if method in notes else "solid")
         ax.plot(median, heights, marker, color=colour, ms=4.5, label=method_label(method, notes))
-        for height, values in zip(heights, found.values(), strict=True):
+        for height, (label, values) in zip(heights, found.items(), strict=True):
+            text = _printed(values, max(np.ptp(x[label]) for x in ends.values() if label in x))
             place, side = (1.02, height), ax.get_yaxis_transform()
-            ax.annotate(_printed(*values), place, xycoords=side, va="center", fontsize="small")
+            ax.annotate(text, place, xycoords=side, va="center", fontsize="small")
     # The rows of one variable need not repeat its name.
     is_one = len(variables) == 1 and variables != labels
     ticks = [x.partition("[")[2][:-1] for x in labels] if is_one else labels
@@ -98,15 +99,16 @@ def plot_forest(
     if log:
         _log_axis(ax)
     if len(draws) > 1:
-        columns = min(len(draws), 2 if notes else 3)
+        columns = 2 if notes else len(draws) if len(draws) <= 4 else 3
         ax.legend(frameon=False, ncols=columns, loc="lower center", bbox_to_anchor=(0.5, 1))
     return ax
 
 
-def _printed(lower: float, median: float, upper: float) -> str:
-    """To the second significant digit of the interval's width."""
-    digits = int(np.clip(1 - np.floor(np.log10(upper - lower or 1)), 0, 12))
-    return f"{median:.{digits}f} ({lower:.{digits}f}, {upper:.{digits}f})".replace("-", "−")
+def _printed(values: np.ndarray, width: float) -> str:
+    """To the second significant digit of the parameter's widest interval."""
+    digits = int(np.clip(1 - np.floor(np.log10(width or 1)), 0, 12))
+    lower, median, upper = (f"{x:z.{digits}f}".replace("-", "−") for x in values)
+    return f"{median} ({lower}, {upper})"
 
 
 def _log_axis(ax: Axes) -> None:

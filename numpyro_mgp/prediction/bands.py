@@ -85,7 +85,7 @@ def _of_curves(
 ) -> pd.DataFrame:
     if not isinstance(fits, dict | list | tuple) and not is_fit(fits):
         raise DataError("Pass a fit, several, or what `NewGroups.predict` returns.")
-    posteriors, tables = by_method(fits), {}
+    posteriors, tables, axes = by_method(fits), {}, {}
     curves = [str(k) for x in posteriors.values() for k in x.data_vars if x[k].ndim > 2]
     names = list(dict.fromkeys(curves if var_names is None else listed(var_names)))
     if not names or set(names) - set(curves):
@@ -103,8 +103,9 @@ def _of_curves(
                 top = np.inf if (draws > 1).any() else 1
                 table[_SIMULTANEOUS] = table[_SIMULTANEOUS].clip(0, top)
             tables[method, name] = table
+            axes[name] = str(variable.dims[-1]).removeprefix(f"{name}_")
     table = pd.concat(tables, names=["method", "variable", "row"])
-    table.attrs["prob"] = prob
+    table.attrs = {"prob": prob, "axes": axes}
     return table.droplevel("method") if is_fit(fits) else table
 
 
