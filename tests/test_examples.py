@@ -78,6 +78,25 @@ def test_actg175_in_raw_units(trial, engine):
     assert_moments(batches(raw, "beta"), variance=draws(fits[f"bagged {engine}"], "beta").var(0))
 
 
+@pytest.mark.slow
+def test_actg175_effects_match_least_squares_and_lifelines(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = runpy.run_path(str(ROOT / "examples" / "actg175_effects.py"))
+    cd4, fit = example["cd4_fits"](KEY), example["survival_fit"](KEY)
+    # Estimators that adjust in different ways differ by a fraction of their standard error.
+    table = example["cd4_table"](cd4)
+    gaps = table.xs("mean", axis=1, level=1).sub(table["Least squares", "mean"], axis=0).abs()
+    assert (gaps["Corrected"] < table["Corrected", "sd"] / 5).all()
+    assert (gaps["Student-t model"] > table["Corrected", "sd"] / 2).all()
+    table = example["survival_table"](fit)
+    np.testing.assert_array_less(abs(table["mean"] - table["lifelines"]), table["sd"] / 2)
+    band = mgp.bands(fit, "gain")
+    control, treated = (example["kaplan_meier"](arm).predict(band["x"].values) for arm in (0, 1))
+    assert band.assign(km=(treated - control).values).eval("lower <= km <= upper").all()
+    assert len(example["figure"](cd4, fit).axes) == 4
+    plt.close("all")
+
+
 def test_clustered_example_adds_the_variance_between_schools():
     example = runpy.run_path(str(ROOT / "examples" / "clustered.py"))
     school, tutored, score = data = example["simulate"](np.random.default_rng(0))
@@ -110,9 +129,11 @@ def test_the_gaze_model_covers_new_participants_at_its_true_parameters():
     np.testing.assert_array_less(abs(summary["coverage"] - 0.9), Z * np.sqrt(0.09 / count))
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{p.name}" for p in sorted((ROOT / "docs").glob("*.md")))]
-)
+PAGES = ["README.md", *(f"docs/{p.name}" for p in sorted((ROOT / "docs").glob("*.md")))]
+SLOW = {"docs/index.md": pytest.mark.slow, "docs/effects.md": pytest.mark.slow}
+
+
+@pytest.mark.parametrize("page", [pytest.param(x, marks=SLOW.get(x, ())) for x in PAGES])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     text = (ROOT / page).read_text(encoding="utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
