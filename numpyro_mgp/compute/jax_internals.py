@@ -1,13 +1,15 @@
 """Every use of JAX that its stable interface does not cover."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax._src.core import InternalMutableArrayEffect
+from jax._src.core import InternalMutableArrayEffect, subjaxprs
+from jax._src.lax import linalg
 from jax._src.state.discharge import discharge_state
 from jax.extend import core
 
@@ -17,6 +19,7 @@ Literal: TypeAlias = core.Literal
 # A variable's shape, dtype and weak type.
 Aval: TypeAlias = Any
 
+_LINEAR_ALGEBRA = {x for x in vars(linalg).values() if isinstance(x, core.Primitive)}
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 
 
@@ -45,6 +48,30 @@ def bodies(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
     """The code of an operation's loop, branches or function."""
     closed = (as_closed(x) for p in params.values() for x in (p if type(p) is tuple else (p,)))
     return (body for body in closed if body is not None)
+
+
+def calls_batched_lapack(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a jitted function factors or solves several matrices in one operation."""
+
+    def outline(x: Any) -> Any:
+        if not isinstance(x, jax.Array | np.ndarray | np.generic):
+            return x
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False))
+
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    return _traces_batched_lapack(fn, tree, *map(outline, leaves))
+
+
+@lru_cache(maxsize=256)
+def _traces_batched_lapack(fn: Any, tree: Any, *leaves: Any) -> bool:
+    def has_one(jaxpr: core.Jaxpr) -> bool:
+        return any(
+            eqn.primitive in _LINEAR_ALGEBRA and any(x.aval.ndim > 2 for x in eqn.invars)
+            for eqn in jaxpr.eqns
+        ) or any(map(has_one, subjaxprs(jaxpr)))
+
+    args, kwargs = tree.unflatten(leaves)
+    return has_one(fn.trace(*args, **kwargs).jaxpr.jaxpr)
 
 
 def forget_conversions(closed: Jaxpr) -> set[np.dtype]:

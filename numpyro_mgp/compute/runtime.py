@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_mgp.compute.jax_internals import chosen_device
+from numpyro_mgp.compute.jax_internals import calls_batched_lapack, chosen_device
 from numpyro_mgp.compute.seeds import is_key
 from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.errors import collected_warnings, warn
@@ -24,11 +24,8 @@ Device: TypeAlias = Any
 
 _NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 # In JAX 0.10, batched LAPACK calls wait for XLA's threads, and deadlock if they fill them.
-_free_cores: AbstractContextManager[object] = (
-    nullcontext()
-    if jax.__version_info__ >= (0, 12)
-    else threading.Semaphore(max((_NUM_CORES or 1) // 2, 1))
-)
+_CAN_DEADLOCK = jax.__version_info__ < (0, 12)
+_free_cores = threading.Semaphore(max((_NUM_CORES or 1) // 2, 1))
 _worker = threading.local()
 _LONG = 10_000
 _LOG_SECONDS = 60
@@ -74,7 +71,8 @@ def jit(fn: Callable[..., Tree], level: int = 1, **options: Any) -> Callable[...
 
 def call_compiled(fn: Callable[..., Tree], *args: Tree, **kwargs: Tree) -> Tree:
     """Call a jitted function for NumPy results."""
-    with off_turn(), nullcontext() if on_accelerator() else _free_cores, full_precision():
+    is_risky = _CAN_DEADLOCK and not on_accelerator() and calls_batched_lapack(fn, args, kwargs)
+    with off_turn(), _free_cores if is_risky else nullcontext(), full_precision():
         result = jax.block_until_ready(fn(*args, **kwargs))
     return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), result)
 

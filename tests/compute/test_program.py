@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from numpyro_mgp.compute.jax_internals import calls_batched_lapack
 from numpyro_mgp.compute.tracing import Program, splits_by_row, take_row
 from numpyro_mgp.compute.tracing.derivatives import (
     has_forward_mode,
@@ -147,3 +148,14 @@ def test_either_mode_gives_both_derivatives(sine, n):
     np.testing.assert_allclose(slopes.T, jacobian, atol=1e-5)
     gradient = jax.jit(lambda: pull_back(program, program, THETA, np.ones(n, "f")))()[1]
     np.testing.assert_allclose(gradient, jacobian.sum(0), atol=1e-3)
+
+
+@pytest.mark.parametrize("solve", [jnp.linalg.cholesky, jnp.linalg.inv, jnp.linalg.eigvalsh])
+def test_only_batches_of_linear_algebra_count_as_able_to_deadlock(solve):
+    def looped(fn):
+        return jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y + fn(y).sum(), x))
+
+    batch = np.tile(np.eye(3, dtype=np.float32), (4, 1, 1))
+    assert calls_batched_lapack(looped(jax.vmap(solve)), (batch,), {})
+    assert not calls_batched_lapack(looped(solve), (batch[0],), {})
+    assert not calls_batched_lapack(looped(jnp.exp), (batch,), {})
