@@ -160,6 +160,7 @@ def _sum_out(
             sites[name] = sites[name]._replace(kind="summed")
     name = next(k for k in part.sites if k not in others) + "_summed"
     tables["terms"][name], tables["masks"][name] = terms, jnp.array(True)
+    tables["parameters"][name] = [x for k in others for x in tables["parameters"].get(k, [])]
     plates = {axis: plate.name for axis, plate in enumerate(part.plates)}
     sites[name] = SiteInfo("factor", plates, shape=part.shape)
 
