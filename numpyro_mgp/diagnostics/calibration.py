@@ -4,16 +4,26 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from scipy import stats
 
 from numpyro_mgp.fits.attributes import Attributes, VariableAttributes
+from numpyro_mgp.fits.basis import Basis
 from numpyro_mgp.fits.inference_data import Coords, Fit, group_of
 from numpyro_mgp.fits.scalars import VarNames, check_prob, in_blocks, scalar_entries
-from numpyro_mgp.fits.spread import Spread, bagged_posterior, bagging_of, chosen_names, scalar_table
+from numpyro_mgp.fits.scales import slopes
+from numpyro_mgp.fits.spread import (
+    Spread,
+    bagged_posterior,
+    bagging_of,
+    check_mixed,
+    chosen_names,
+    scalar_table,
+)
+from numpyro_mgp.fits.uncertainty import uncertainty
 
-_RESAMPLES = 1000
-_TOLERATED = 1.4  # times the stated share of misses: 93% coverage at a level of 95%
+# Times the stated share of misses. At a level of 95%, the estimate must cover 93% to be safe,
+# and the lower end of its interval 90%.
+_TOLERATED, _TOLERATED_AT_WORST = 1.4, 2.0
 # A sampling SD under half of a right model's. A wrong unit commonly costs a factor of two to eight,
 # and a wrong shape of noise less: uniform noise leaves a Normal's scale 0.63 of its SD.
 _FAR_BELOW = 1 / 4
@@ -37,7 +47,8 @@ def calibration(
 
     Returns:
         By parameter: ``model_sd`` (√Σ⋆) and ``sampling_sd`` (√Σ₀); ``coverage``, with a 95%
-        Monte Carlo interval from ``coverage_low`` to ``coverage_high``; ``mismatch``,
+        interval from ``coverage_low`` to ``coverage_high``; ``df``, the degrees of freedom of
+        Σ₀, which set most of that interval; ``mismatch``,
         (Σ₀ − Σ⋆)/(Σ₀ + Σ⋆); ``bootstrap_size``, at which the bagged variance would be Σ₀; and
         the ``verdict``, which is one of these:
 
@@ -46,8 +57,8 @@ def calibration(
         - "check the unit": the sampling SD is under half of what the model implies, and neither
           the prior nor strata explain that. Either the wrong thing was resampled, and no interval
           here can be trusted, or the model overstates the noise, and its interval is too wide.
-        - "unclear": it takes more bags to say; or the units are two-way clusters or pairs, for
-          which Σ₀ can be up to three times too large.
+        - "unclear": the data are too few to say.
+        - "one unit": the variable rests on a single unit, so Σ₀ is unknown.
         - "constant": the variable never varies.
 
     Example:
@@ -60,66 +71,64 @@ def calibration(
         'too narrow'
     """
     check_prob(prob)
-    posterior = bagged_posterior(bagged)
-    bags, names = bagging_of(posterior), chosen_names(posterior, var_names)
-    sources = {"fit": posterior, "expected": _expected_ratios(posterior)}
-    found, expected = scalar_entries(sources, names, coords).values()
-    resampled = Attributes.of(posterior).resampled
-    overcount = resampled.overcount if resampled else 1
-    weights = np.random.default_rng(0).dirichlet(np.ones(bags.num_bags), _RESAMPLES)
+    basis = Basis.of(bagged)
+    posterior, resampled = basis.posterior, basis.attrs.resampled
+    names = chosen_names(posterior, var_names)
+    if var_names is None:  # whose unbagged interval is not the spread within bags
+        names = [name for name in names if not VariableAttributes.of(posterior[name]).corrected]
+    (found,) = scalar_entries({"fit": posterior}, names, coords).values()
+    overcount = resampled.overcount if resampled and basis.jackknife is None else 1
 
     def covered(ratio: np.ndarray) -> np.ndarray:
         return 2 * stats.norm.cdf(stats.norm.ppf((1 + prob) / 2) / np.sqrt(ratio)) - 1
 
     with np.errstate(all="ignore"):  # a constant has neither variance
-        parts = [_variances(posterior, block, weights) for block in in_blocks(found)]
-        model, sampling, least, most, extent = np.concatenate(parts, 1)
-        # Both parts shrink in proportion to the size of the resamples.
-        model, sampling = (x * bags.size / bags.num_units for x in (model, sampling))
-        low, high, ratio = covered(most), covered(least), sampling / model
-        right = np.ravel(list(expected.values()))
-        floor = np.where(right > _EXPLAINED, _FAR_BELOW * right, 0)
+        parts = [_variances(basis, block) for block in in_blocks(found)]
+        model, sampling, df, error, expected, is_lone, extent = np.concatenate(parts, 1)
+        ratio, floor = sampling / model, np.where(expected > _EXPLAINED, _FAR_BELOW * expected, 0)
+        below, above = (
+            np.hypot(1.96 * error, ratio * (df / stats.chi2.ppf(q, df) - 1)) for q in (0.975, 0.025)
+        )
+        least, most = np.maximum(ratio - below, 0), ratio + above
+        misses, most_misses = ((1 - covered(x)) / (1 - prob) for x in (ratio, most))
         verdicts = {
-            "constant": ~(extent > 0),
+            "one unit": is_lone > 0,
+            "constant": extent == 0,
             "check the unit": most < floor,
-            "safe": (1 - low <= _TOLERATED * (1 - prob)) & (ratio >= floor),
-            "too narrow": covered(least / overcount) < prob,
+            "safe": (misses <= _TOLERATED)
+            & (most_misses <= _TOLERATED_AT_WORST)
+            & (ratio >= floor),
+            "too narrow": (misses > _TOLERATED) & (least > overcount),
         }
         columns = {
             "model_sd": np.sqrt(model),
             "sampling_sd": np.sqrt(sampling),
+            "df": df,
             "coverage": covered(ratio),
-            "coverage_low": low,
-            "coverage_high": high,
+            "coverage_low": covered(most),
+            "coverage_high": covered(least),
             "mismatch": (sampling - model) / (sampling + model),
-            "bootstrap_size": np.round(bags.num_units * (1 + 1 / ratio)),
+            "bootstrap_size": np.round(bagging_of(posterior).num_units * (1 + 1 / ratio)),
             "verdict": np.select(list(verdicts.values()), list(verdicts), "unclear"),
         }
     return pd.DataFrame(columns, pd.Index(list(found), name="parameter"))
 
 
-def _variances(posterior: xr.Dataset, block: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """By column: Σ⋆, Σ₀, the ends of a Monte Carlo interval for Σ₀/Σ⋆, and the draws' range."""
-    values = np.stack(block, -1, dtype=float).reshape(-1, len(block))
-    spread = Spread.of(posterior, values)
-    model, sampling = spread.variances(weights)
-    ends = np.quantile(
-        np.sort((sampling / model).T), [0.025, 0.975], 1, method="closest_observation"
+def _variances(basis: Basis, block: list[np.ndarray]) -> np.ndarray:
+    """By column, what `calibration` unpacks, with the variances in the entry's own units."""
+    values = np.array(block, float).reshape(len(block), -1)
+    is_missing = ~np.isfinite(values).all(1)
+    values[is_missing] = 0
+    entries = basis.entries(values)
+    known = uncertainty(basis, entries)
+    check_mixed(known.is_stuck)
+    scale = np.where(entries.is_discrete, 1, slopes(np.sort(values), np.sort(entries.working)) ** 2)
+    scale[is_missing] = np.nan
+    is_lone = known.is_lone | (is_missing & bool(basis.attrs.withheld))
+    variances = scale * known.model, np.where(is_lone, np.nan, scale * known.sampling)
+    return np.array(
+        [*variances, known.df, known.error, known.expected, is_lone, scale * np.ptp(values, 1)]
     )
-    return np.array([*spread.variances(), *ends, np.ptp(values, 0)])
-
-
-def _expected_ratios(posterior: xr.Dataset) -> xr.Dataset:
-    """The Σ₀/Σ⋆ of a right model, labelled as one draw of the posterior."""
-    of_fit = Attributes.of(posterior).expected_ratio
-
-    def ratios(variable: xr.DataArray) -> xr.DataArray:
-        own = VariableAttributes.of(variable).expected_ratio
-        if own is None or np.size(own) != variable.size:  # as after `sel`
-            own = of_fit if own is None else np.min(own)
-        return variable.copy(data=np.resize(own, variable.shape))
-
-    return posterior.isel(chain=[0], draw=[0]).map(ratios)
 
 
 class JointCalibration(NamedTuple):
@@ -170,4 +179,6 @@ def joint_calibration(
         return JointCalibration.from_eigenvalues(group_of(fit, "search")["eigenvalue"].values)
     posterior = bagged_posterior(fit)
     values = scalar_table(posterior, var_names, coords, skipped="deterministic")[1]
-    return JointCalibration.from_eigenvalues(Spread.of(posterior, values).directions().eigenvalues)
+    spread = Spread.of(posterior, values[:, np.isfinite(values).all(0)])
+    check_mixed(spread.is_stuck)
+    return JointCalibration.from_eigenvalues(spread.directions().eigenvalues)

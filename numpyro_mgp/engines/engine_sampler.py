@@ -102,6 +102,7 @@ class EngineSampler:
         covariates = self.plan.covariates
         return {
             **self.units.attrs,
+            "num_outcomes": len(self.units.of_row),
             "num_parameters": 1 if covariates is None else covariates.shape[1],
         }
 

@@ -7,6 +7,7 @@ from a fit that an earlier release saved.
 import json
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ import xarray as xr
 
 from numpyro_mgp.fits.inference_data import Fit, group_of, is_fit
 from numpyro_mgp.jobs.draws import Attrs, Draws
-from numpyro_mgp.resampling.small_sample import PriorStrength, Sizes
+from numpyro_mgp.resampling.small_sample import Sizes
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -81,6 +82,8 @@ class Attributes:
     engine: str | None = None
     engine_reason: str | None = None  # why `compare` fell back to this engine
     tightened: int = 0
+    kept: str = ""  # what `tighten` left as it was, and why
+    withheld: str = ""  # what has NaN for its draws, and why
     out_of_bag_reason: str | None = None  # why the fit has no such scores
     inputs: str | None = None
     precision: str | None = None  # of the run that made it; version 0.2 did not say
@@ -131,31 +134,25 @@ class Attributes:
         return Sizes(**_values(Sizes, self.stored))
 
     @property
-    def too_small(self) -> str | None:
-        return self.sizes.too_small
-
-    @property
-    def too_informed(self) -> str | None:
-        return PriorStrength(**_values(PriorStrength, self.stored)).too_informed
-
-    @property
-    def cautious_inflation(self) -> float:
-        return self.sizes.inflation(cautious=True)
+    def prior_strength(self) -> tuple[float, float]:
+        """Of a fit with no jackknife: the largest share of a precision, and pull in SDs."""
+        return self.stored.get("prior_share", 0), self.stored.get("prior_shift", 0)
 
     @property
     def expected_ratio(self) -> float:
-        """That of a variable that has none of its own: the least that the whole fit could have."""
+        """Of such a fit: the least sampling over model variance that a right model could have."""
         if self.stored.get("num_strata", 1) > 1:
             return 0.0
-        prior = self.stored.get("prior_share", 0) + self.stored.get("prior_shift", 0) ** 2
-        return float(np.clip(1 - prior, 0, 1) * min(self.stored.get("learning_rate", 1), 1))
+        share, shift = self.prior_strength
+        rate = min(self.stored.get("learning_rate", 1), 1)
+        return float(np.clip(1 - share - shift**2, 0, 1) * rate)
 
     def only(self, *names: str) -> Attrs:
         """Those of these attributes that the fit has, for a result that is made from it."""
         return {name: self.stored[name] for name in names if name in self.stored}
 
-    def as_tightened(self) -> Attrs:
-        return {**self.stored, "method": f"tightened {self.method}", "tightened": 1}
+    def as_tightened(self, kept: str) -> Attrs:
+        return {**self.stored, "method": f"tightened {self.method}", "tightened": 1, "kept": kept}
 
     def joined(self, later: "Attributes") -> Attrs:
         """For an extended fit: the worse audit, and the prior's pull as the first bags show it."""
@@ -164,6 +161,9 @@ class Attributes:
             if name.startswith("audit_") or name in ("burn_in", "thinning"):
                 worse = min if name == "audit_passed" else max
                 attrs[name] = worse(self.stored.get(name, value), value)
+        names = (x.stored["sampler"].split(", ") for x in (self, later) if "sampler" in x.stored)
+        if samplers := ", ".join(dict.fromkeys(chain(*names))):
+            attrs |= {**self.only("sampler_reason"), "sampler": samplers}
         return attrs
 
 
@@ -174,8 +174,8 @@ class VariableAttributes:
     stored: Attrs = field(repr=False)  # with any bounds of the support
     role: str | None = None  # "latent", "deterministic" or "local"
     support: str | None = None
-    # By entry of a bagged variable, the sampling over the model variance of a right model.
-    expected_ratio: np.ndarray | float | None = None
+    corrected: int = 0  # an effect whose spread is the sampling spread, bagged or not
+    kept: np.ndarray | int = 0  # by entry, whether `tighten` left it as it was
 
     @classmethod
     def of(cls, variable: xr.DataArray) -> "VariableAttributes":

@@ -64,6 +64,10 @@ def _describe(attrs: Attributes) -> dict[str, str]:
         if resampled.weights:
             reason = resampled.weights_reason
             facts["Weights"] = resampled.weights + (reason and f" ({reason})")
+    if attrs.withheld:
+        facts["Withheld"] = attrs.withheld
+    if attrs.kept:
+        facts["Kept"] = f"as bagged. {attrs.kept}"
     if attrs.engine:
         facts["Engine"] = attrs.engine
     if attrs.engine_reason is not None:

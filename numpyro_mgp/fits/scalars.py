@@ -90,6 +90,11 @@ def listed(var_names: str | Sequence[str]) -> list[str]:
     return [saved_name(variable) + bracket + label for variable, bracket, label in parts]
 
 
+def in_brief(labels: Sequence[str], most: int = 6) -> str:
+    more = f" and {len(labels) - most} more" * (len(labels) > most)
+    return ", ".join(labels[:most]) + more
+
+
 def entries(variable: xr.DataArray) -> dict[str, np.ndarray]:
     variable = variable.transpose(..., "chain", "draw")
     labels = product(*(_distinct(variable[dim].values) for dim in variable.dims[:-2]))

@@ -66,27 +66,38 @@ class Spread:
         lags = (self.lag, 1) if self.lag else (0,)
         return np.array([means, total, *(np.mean(self._contrasts(lag) ** 2, 1) for lag in lags)])
 
-    def variances(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The diagonals of Σ⋆ and Σ₀. Each row of ``weights`` averages the bags anew."""
+    def variances(
+        self, weights: np.ndarray | None = None, used: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The diagonals of Σ⋆ and Σ₀, from the bags that are ``used`` for each.
+
+        Each row of ``weights`` averages the bags anew.
+        """
         count = len(self.draws)
         shares = np.full(count, 1 / count) if weights is None else weights
-        mean, total, within, *near = shares @ self._moments
+        mean, total, within, *near = (
+            shares @ self._moments
+            if used is None
+            else shares @ (used * self._moments) / (shares @ used)
+        )
         total -= mean**2 * count / (count - 1)
         if self.lag:
-            within = within / (1 - self._memory(near[0], within, check=weights is None))
+            rho, ratios = self._decay
+            within = within / (1 - np.interp(_ratio(within, near[0]), ratios, rho) ** self.lag)
         return within, np.maximum(total - within, 0)
 
-    def _memory(self, near: np.ndarray, far: np.ndarray, check: bool) -> np.ndarray:
-        """What autocorrelation is left at the lag, if it decays geometrically."""
+    @property
+    def is_stuck(self) -> np.ndarray:
+        """Where the draws within a bag are too strongly correlated to show its variance."""
+        if not self.lag:
+            return np.zeros(self.draws.shape[2], bool)
+        return _ratio(*self._moments[2:].mean(1)) > self._decay[1][-1]
+
+    @property
+    def _decay(self) -> tuple[np.ndarray, np.ndarray]:
+        """Geometric autocorrelations, and each one's far over its near mean squared contrast."""
         rho = np.linspace(-0.5, _MAX_MEMORY ** (1 / self.lag), 1000)
-        ratios = (1 - rho**self.lag) / (1 - rho)
-        observed = np.divide(far, near, out=np.ones_like(far), where=near > 0)
-        if check and observed.max() > ratios[-1]:
-            raise DataError(
-                "The draws within a bag are too strongly correlated to show its variance. "
-                "Bag it again with a larger `draws_per_bag`."
-            )
-        return np.interp(observed, ratios, rho) ** self.lag
+        return rho, (1 - rho**self.lag) / (1 - rho)
 
     def directions(self) -> Directions:
         """Those in which no draw varies, as the sum of a simplex does not, are left out."""
@@ -104,6 +115,18 @@ class Spread:
         white = contrasts @ forward
         within, turn = np.linalg.eigh(white.T @ white / len(white))
         return Directions(forward @ turn, turn.T @ backward, np.maximum(within, 1e-12))
+
+
+def _ratio(far: np.ndarray, near: np.ndarray) -> np.ndarray:
+    return np.divide(far, near, out=np.ones_like(far), where=near > 0)
+
+
+def check_mixed(is_stuck: np.ndarray) -> None:
+    if is_stuck.any():
+        raise DataError(
+            "The draws within a bag are too strongly correlated to show its variance. "
+            "Bag it again with a larger `draws_per_bag`."
+        )
 
 
 def whitening(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

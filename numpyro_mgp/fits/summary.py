@@ -1,17 +1,21 @@
 """One table for several posteriors."""
 
+from itertools import compress
+
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from numpyro_mgp.compute.runtime import off_turn, parallel_map
 from numpyro_mgp.fits import monte_carlo
+from numpyro_mgp.fits.attributes import Attributes, VariableAttributes
 from numpyro_mgp.fits.inference_data import Coords
 from numpyro_mgp.fits.scalars import (
     SomeFits,
     VarNames,
     by_method,
     check_prob,
-    fallbacks,
+    entries,
     in_blocks,
     scalar_entries,
 )
@@ -40,8 +44,9 @@ def summary(
     Returns:
         By (method, parameter): ``mean`` and ``sd``; the interval's ``lower`` and ``upper`` ends,
         ``width`` and ``width_ratio``; the Monte Carlo errors ``mcse_mean``, ``mcse_sd``,
-        ``mcse_lower`` and ``mcse_upper``; and ``ess_bulk``, the effective sample size. If
-        `compare` fell back to another engine, a last column, ``note``, marks the copied fits.
+        ``mcse_lower`` and ``mcse_upper``; and ``ess_bulk``, the effective sample size. A last
+        column, ``note``, marks any fit that `compare` copied from another, any entry that `bag`
+        withheld, and any that `tighten` left as bagged.
 
     Example:
         >>> import jax, numpy as np, numpyro_mgp as mgp
@@ -61,12 +66,27 @@ def summary(
         rows = np.concatenate(parallel_map(lambda block: _rows(block, tails), in_blocks(found)))
         tables[method] = pd.DataFrame(rows, list(found), _ESTIMATES + _ERRORS)
     baseline = tables[reference]["width"] if reference in tables else np.nan
-    notes = fallbacks(fits)
-    for method, table in tables.items():
-        table.insert(len(_ESTIMATES), "width_ratio", table["width"] / baseline)
-        if notes:
-            table["note"] = notes.get(method, "")
-    return pd.concat(tables, names=["method", "parameter"])
+    for method, posterior in by_method(fits).items():
+        if (table := tables.get(method)) is not None:
+            table.insert(len(_ESTIMATES), "width_ratio", table["width"] / baseline)
+            table["note"] = _notes(posterior, table["mean"])
+    joined = pd.concat(tables, names=["method", "parameter"])
+    return joined if joined["note"].any() else joined.drop(columns="note")
+
+
+def _notes(posterior: xr.Dataset, means: pd.Series) -> list[str]:
+    attrs, kept = Attributes.of(posterior), set[str]()
+    for variable in posterior.data_vars.values() if attrs.kept else ():
+        kept |= set(
+            compress(entries(variable), np.atleast_1d(VariableAttributes.of(variable).kept))
+        )
+    own = (
+        "withheld: rests on one unit"
+        if attrs.withheld and np.isnan(mean)
+        else "as bagged" * (label in kept)
+        for label, mean in means.items()
+    )
+    return ["; ".join(filter(None, [attrs.fallback, note])) for note in own]
 
 
 def _rows(block: list[np.ndarray], tails: tuple[float, float]) -> np.ndarray:

@@ -90,6 +90,7 @@ class BoundModel:
     def sizes(self) -> Attrs:
         return {
             **self.units.attrs,
+            "num_outcomes": int(np.sum(self.structure.rows.of_term >= 0)),
             "num_parameters": int(np.sum(self.structure.parameter_owners < 0)),
         }
 

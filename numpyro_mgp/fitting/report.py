@@ -16,7 +16,8 @@ from numpyro_mgp.compute.trees import Tree
 from numpyro_mgp.data import fingerprint
 from numpyro_mgp.data.record import record
 from numpyro_mgp.fitting.bound_model import BoundModel
-from numpyro_mgp.fitting.expected_ratio import expected_ratios, held_fixed
+from numpyro_mgp.fitting.expansion import FullData
+from numpyro_mgp.fitting.jackknife_table import jackknife_table
 from numpyro_mgp.fitting.unit_scores import score_units, why_no_score
 from numpyro_mgp.functionals.features import with_labels
 from numpyro_mgp.functionals.population import check_functionals
@@ -24,7 +25,6 @@ from numpyro_mgp.jobs import Job, by_draw
 from numpyro_mgp.jobs.draws import Attrs, Draws
 from numpyro_mgp.jobs.tasks import Batch
 from numpyro_mgp.model import supports
-from numpyro_mgp.structure.influence import prior_pull
 
 
 def report(
@@ -34,6 +34,7 @@ def report(
     stats: Mapping[str, np.ndarray],
     attrs: Attrs,
     simulated: Mapping[str, Tree] | None = None,
+    full_data: FullData | None = None,
 ) -> Draws:
     """``simulated`` has the "rows" that each path added and, if it has them, their "outcomes"."""
     model, positions = sampler.probe.model, positions.astype(float_dtype())
@@ -61,7 +62,7 @@ def report(
         unmasked={name: kept for name, kept in unmasked.items() if not kept.all()},
     )
     draws = with_labels(draws, sampler.labels)
-    return _with_bag_reports(sampler, job, positions, draws) if job.bags else draws
+    return _with_bag_reports(sampler, job, positions, full_data, draws) if job.bags else draws
 
 
 def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Tree) -> dict[str, Attrs]:
@@ -84,38 +85,27 @@ def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Tree) ->
     return attrs
 
 
-def _with_bag_reports(sampler: BoundModel, job: Job, positions: np.ndarray, draws: Draws) -> Draws:
+def _with_bag_reports(
+    sampler: BoundModel, job: Job, positions: np.ndarray, full_data: FullData | None, draws: Draws
+) -> Draws:
     """Add what `tighten`, `calibration` and `oob_score` need to know of the model."""
-    structure, bags = sampler.structure, job.bags_of(sampler.units)
-    if 0 < np.sum(structure.parameter_owners < 0) < len(positions) - bags.count:
-        draws = _with_prior_reports(sampler, job, positions, draws)
+    structure, bags, request = sampler.structure, job.bags_of(sampler.units), sampler.request
+    if full_data is not None:
+        fitted, own = structure, positions
+        if order := draws.attrs.get("quadrature_order"):
+            fitted, own = (
+                sampler.integrated(order).structure,
+                positions[:, structure.parameter_owners < 0],
+            )
+        known = fitted, full_data, request.learning_rate, sampler.starved
+        if jackknife := jackknife_table(*known, bags, own):
+            draws = replace(draws, tables={"jackknife": jackknife})
     if not sampler.request.log_likelihood:
         return draws
     if reason := why_no_score(structure, bags):
         return draws.with_attrs(out_of_bag_reason=reason)
     table = score_units(job.seed["report", "out of bag"], structure, bags, positions)
     return replace(draws, tables={**draws.tables, "out_of_bag": table})
-
-
-def _with_prior_reports(
-    sampler: BoundModel, job: Job, positions: np.ndarray, draws: Draws
-) -> Draws:
-    structure, bags = sampler.structure, job.bags_of(sampler.units)
-    by_bag = job.by_bag(positions[:, structure.parameter_owners < 0]).astype(float)
-    within = by_draw(by_bag - by_bag.mean(1, keepdims=True))
-    white, upper = np.linalg.qr(within / np.sqrt(len(positions) - bags.count))
-    centre, root = positions.mean(0, float), upper.T
-    prior = prior_pull(structure, centre, root)
-    attrs = {name: dict(draws.variable_attrs.get(name, {})) for name in draws.posterior}
-    varied = {
-        k: job.by_bag(x) for k, x in draws.posterior.items() if attrs[k].get("role") != "local"
-    }
-    fixed = held_fixed(structure, bags, centre, root, prior.curvature)
-    for name, ratios in expected_ratios(varied, white, fixed).items():
-        ratios = (ratios * min(sampler.request.learning_rate, 1)).astype(np.float32)
-        if ratios.size:  # netCDF reads a vector of one back as a number
-            attrs[name]["expected_ratio"] = ratios if ratios.size > 1 else ratios[0]
-    return replace(draws, variable_attrs=attrs).with_attrs(**prior.attrs)
 
 
 def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:

@@ -13,6 +13,7 @@ from numpyro_mgp.compute.runtime import parallel_map
 from numpyro_mgp.compute.sharing import shared
 from numpyro_mgp.errors import DataError, ModelError, check_count, check_memory, warn
 from numpyro_mgp.fitting.bound_model import BoundModel
+from numpyro_mgp.fitting.expansion import FullData
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Attrs, Draws
@@ -63,8 +64,9 @@ class NutsSampler(BoundModel):
         )
 
     def sample(self, job: Job) -> Draws:
-        positions, stats, attrs, _ = self.positions(job)
-        return report(self, job, positions, stats, attrs, self._simulated(job))
+        positions, stats, attrs, draws = self.positions(job)
+        full_data = None if draws is None else FullData.of(draws)
+        return report(self, job, positions, stats, attrs, self._simulated(job), full_data)
 
     def positions(self, job: Job) -> Sampled:
         self.check_size(job.total)

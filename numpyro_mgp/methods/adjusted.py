@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 
 from numpyro_mgp.data.call import Args, Kwargs
 from numpyro_mgp.errors import DataError, warn
-from numpyro_mgp.fits.attributes import Attributes
 from numpyro_mgp.fits.inference_data import check_labels
+from numpyro_mgp.fits.scalars import in_brief
 from numpyro_mgp.mcmc.nuts import NutsSampler
 from numpyro_mgp.methods.bayes import Bayes
+from numpyro_mgp.resampling.choice import check_enough
 from numpyro_mgp.resampling.design import Design, Labels
 
 
@@ -26,18 +28,20 @@ class Adjusted(Bayes):
         if self.log_likelihood:
             raise DataError("LOO needs an ordinary posterior, so leave out `log_likelihood`.")
 
-    @property
+    @cached_property
     def design(self) -> Design:
         return Design(self.groups, self.strata, self.block_size, self.frequencies)
 
     def checked_sampler(self, args: Args, kwargs: Kwargs) -> NutsSampler:
         sampler = self.bind(replace(self.request(), design=self.design), args, kwargs)
-        if cause := Attributes(sampler.sizes).too_small:
-            raise DataError(f"{cause} Use `bag`, whose margin allows for that.")
+        check_enough(sampler.units)
         check_labels(sampler, self.coords, self.dims)
         return sampler
 
 
-def check_prior(attrs: Attributes) -> None:
-    if cause := attrs.too_informed:
-        warn(f"{cause} Widen that prior, or use `bag`.")
+def check_prior(informed: Sequence[str]) -> None:
+    if informed:
+        warn(
+            f"The prior is strong for {in_brief(informed)}, and a sampling variance does not show "
+            "the bias that this leaves. Widen that prior, or use `bag`."
+        )

@@ -27,6 +27,7 @@ from numpyro_mgp.methods.base import Method
 from numpyro_mgp.methods.bayes import Bayes
 from numpyro_mgp.methods.extension import Earlier
 from numpyro_mgp.methods.mgp import MGP, AnyEngine
+from numpyro_mgp.methods.withholding import withhold
 from numpyro_mgp.model.kernels import ModelOrKernel
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.choice import choose_weighting
@@ -108,13 +109,14 @@ class Bagged:
         with self.placement.open(recipe, identity, self.method.progress_bar) as tasks:
             draws = sampler.sample(replace(job, tasks=tasks))
         index = np.repeat(job.indices, self.draws_per_bag)
-        return replace(draws, sample_stats={"bag": index, **draws.sample_stats}).with_attrs(
+        draws = replace(draws, sample_stats={"bag": index, **draws.sample_stats}).with_attrs(
             **self.method.labels(True),
             num_bags=self.num_bags,
             draws_per_bag=self.draws_per_bag,
             **attrs,
             identity=json.dumps(identity),
         )
+        return draws if self.weights == "multinomial" else withhold(draws)
 
     def _bind(
         self, seed: Seed, first: int, args: Args, kwargs: Kwargs
@@ -128,8 +130,14 @@ class Bagged:
             raise DataError("Two-way clusters have no one `size`. Leave it out.")
         if trial.quotas.min() < 1:
             raise DataError(f"`size` is {self.size}, which leaves a stratum empty. Raise it.")
+        sizes = sampler.sizes
         weighting, reason = choose_weighting(
-            self.weights, trial, sampler.copied_sites, sampler.starved
+            self.weights,
+            trial,
+            sampler.copied_sites,
+            sampler.starved,
+            sizes["num_parameters"],
+            sizes["num_outcomes"],
         )
         bags = replace(trial, seed=seed["weights"], weighting=weighting)
         job = Job(seed["bagged"], bags, self.draws_per_bag)
@@ -146,7 +154,7 @@ class Bagged:
             ),
             "settings": digest((settings, request.settings, parts.settings)),
         }
-        attrs = {"weights": weights, "weights_reason": reason, "size": size, **sampler.sizes}
+        attrs = {"weights": weights, "weights_reason": reason, "size": size, **sizes}
         return sampler, job, identity, attrs
 
     def _bind_again(self, expected: Mapping[str, str], *arguments: Any) -> tuple[Sampler, Job]:
@@ -186,8 +194,9 @@ def bag(
     Args:
         method: a NumPyro model, a NUTS or HMC kernel, `Bayes`, `Gibbs`, `MGP` or an engine.
         num_bags, draws_per_bag: for a given total, more bags are more accurate.
-        weights: "multinomial" is the bootstrap, and "dirichlet" keeps every row in
-            every bag. "auto" is the first unless it would leave a parameter without data.
+        weights: "multinomial" is the bootstrap, "bootknife" restores the variance that it loses
+            with few units, and "dirichlet" keeps every row in every bag. "auto" chooses by the
+            design, and refuses where no scheme could cover.
         size: the units in a resample; by default, as many as the data have.
         groups: resample these clusters whole. A label for each row, or the name of an
             argument, a column, a latent site or a plate. A list of two gives two-way clusters.

@@ -9,9 +9,10 @@ import numpy as np
 
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.errors import DataError
-from numpyro_mgp.fits.attributes import Attributes, Bagging, VariableAttributes
+from numpyro_mgp.fits.attributes import Attributes, Bagging
 from numpyro_mgp.fits.inference_data import Fit, group_of
 from numpyro_mgp.fits.spread import bagged_posterior, bagging_of
+from numpyro_mgp.fitting.jackknife_table import BY_BAG
 from numpyro_mgp.fitting.unit_scores import pool_scores
 from numpyro_mgp.jobs import by_draw
 from numpyro_mgp.jobs.draws import Draws, saved_name
@@ -74,16 +75,14 @@ class Earlier:
             if "out_of_bag" not in self.fit:
                 raise DataError(f"The fit has lost its group `out_of_bag`. {_REMEDY}")
             tables["out_of_bag"] = pool_scores(group_of(self.fit, "out_of_bag"), scores)
+        if (jackknife := tables.pop("jackknife", None)) and "jackknife" in self.fit:
+            old = group_of(self.fit, "jackknife")
+            tables["jackknife"] = {
+                name: (dims, np.concatenate([old[name], x]) if name in BY_BAG else x)
+                for name, (dims, x) in jackknife.items()
+            }
         groups: Any = {group: joined(group) for group in ("posterior", "sample_stats", "paths")}
         attrs = Attributes.of(self.fit).joined(Attributes.of(new))
-        if len(new.sample_stats["bag"]) < self.num_bags * self.bags.draws_per_bag:
-            # What was estimated for each variable is more precise from the larger run.
-            earlier = {
-                k: VariableAttributes.of(group_of(self.fit)[saved_name(k)]) for k in new.posterior
-            }
-            groups["variable_attrs"] = {
-                k: {**new.variable_attrs.get(k, {}), **x.stored} for k, x in earlier.items()
-            }
         return replace(new, **groups, tables=tables).with_attrs(**attrs)
 
     def _draws(self, group: str, name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """General posterior calibration (Syring and Martin 2019)."""
 
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +9,15 @@ import xarray as xr
 from scipy.stats import norm
 
 from numpyro_mgp.compute.seeds import Seed
+from numpyro_mgp.compute.sharing import sharing
 from numpyro_mgp.data.call import Args, Kwargs
 from numpyro_mgp.errors import DataError, ModelError, check_count, check_positive, warn
 from numpyro_mgp.fits.attributes import Attributes, roles
-from numpyro_mgp.fits.inference_data import group_of, to_inference_data
+from numpyro_mgp.fits.basis import Basis
+from numpyro_mgp.fits.inference_data import Fit, group_of, to_inference_data
 from numpyro_mgp.fits.scalars import VarNames, check_prob
 from numpyro_mgp.fits.spread import BAGS_PER_PARAMETER, Spread, scalar_table, whitening
+from numpyro_mgp.fits.uncertainty import uncertainty
 from numpyro_mgp.jobs.draws import Draws
 from numpyro_mgp.methods.adjusted import Adjusted, check_prior
 from numpyro_mgp.methods.bag import Bagged
@@ -82,6 +86,10 @@ class GPC(Adjusted):
             check_positive("learning_rate", self.learning_rate)
 
     def sample(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
+        with sharing():
+            return self._search(seed, args, kwargs)
+
+    def _search(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
         structure = self.checked_sampler(args, kwargs).structure
         if local := structure.local_sites:
             raise ModelError(
@@ -92,7 +100,7 @@ class GPC(Adjusted):
         # A few bags are enough until the rate is near its root.
         count, converged = max(self.num_bags // 8, _MIN_BAGS), False
         while not converged and len(rounds) < self.max_rounds:
-            labels, offsets, posterior = self._bags(seed, rate, count, args, kwargs)
+            labels, offsets, posterior, informed = self._bags(seed, rate, count, args, kwargs)
             rounds.append(last := Round(rate, count, *_coverage(offsets, self.prob, self.joint)))
             tolerance = np.sqrt(self.prob * (1 - self.prob) / count) + 0.5 / count
             converged = count == self.num_bags and bool(abs(last.coverage - self.prob) <= tolerance)
@@ -102,17 +110,17 @@ class GPC(Adjusted):
                 f"After {len(rounds)} rounds, the sets cover {last.coverage:.1%} and the learning "
                 f"rate is still moving. Raise `max_rounds`, or start at `learning_rate={rate:.3g}`."
             )
-        check_prior(attrs := Attributes.of(posterior))
+        check_prior(informed)
         spread = Spread.of(posterior, offsets.reshape(-1, len(labels)))
         _check_marginals(labels, spread, last.factor)
-        search = _search(rounds, spread, last.factor)
+        search = _table(rounds, spread, last.factor)
         draws = self._gibbs(rate).sample(seed, args, kwargs)
         return replace(draws, tables={"search": search}).with_attrs(
             method="GPC",
             prob=self.prob,
             converged=int(converged),
             calibrated=("joint: " if self.joint else "each: ") + ", ".join(labels),
-            **attrs.only("num_units", "unit", "unit_note", "weights"),
+            **Attributes.of(posterior).only("num_units", "unit", "unit_note", "weights"),
         )
 
     def _gibbs(self, rate: float) -> Gibbs:
@@ -120,19 +128,29 @@ class GPC(Adjusted):
 
     def _bags(
         self, seed: Seed, rate: float, count: int, args: Args, kwargs: Kwargs
-    ) -> tuple[list[str], np.ndarray, xr.Dataset]:
-        """The set's labels, each bag's draws less the full-data mean, and the bagged fit."""
+    ) -> tuple[list[str], np.ndarray, xr.Dataset, list[str]]:
+        """The set's labels, each bag's draws less the full-data mean, and the bagged fit.
+
+        Last come the labels that have a strong prior.
+        """
         method = self._gibbs(rate)
         full = replace(method, num_samples=2000).sample(seed["centre"], args, kwargs)
-        labels, centres = self._targets(self._posterior(full))
+        labels, centres = self._targets(group_of(self._labelled(full)))
         size = max(_MIN_DRAWS, _DRAWS_PER_PARAMETER * len(labels) * self.joint)
         bagged = Bagged(method, count, size, "auto", None, self.design)
-        posterior = self._posterior(bagged.sample(seed, args, kwargs))
-        offsets = self._targets(posterior)[1] - centres.mean(0)
-        return labels, offsets.reshape(count, size, -1), posterior
+        basis = Basis.of(self._labelled(bagged.sample(seed, args, kwargs)))
+        values = self._targets(basis.posterior)[1]
+        if basis.attrs.withheld and np.isnan(values).any():
+            raise ModelError(f"{basis.attrs.withheld} Or leave them out of `var_names`.")
+        known = uncertainty(basis, basis.entries(values.T))
+        offsets = (values - centres.mean(0)).reshape(count, size, -1)
+        # With few units, the bags' centres must vary more than the bootstrap makes them.
+        means = offsets.mean(1, keepdims=True)
+        offsets += (np.sqrt(known.inflation) - 1) * (means - means.mean(0))
+        return labels, offsets, basis.posterior, list(compress(labels, known.is_informed))
 
-    def _posterior(self, draws: Draws) -> xr.Dataset:
-        return group_of(to_inference_data(draws, 1, self.coords, self.dims))
+    def _labelled(self, draws: Draws) -> Fit:
+        return to_inference_data(draws, 1, self.coords, self.dims)
 
     def _targets(self, posterior: xr.Dataset) -> tuple[list[str], np.ndarray]:
         latents = [name for name, role in roles(posterior).items() if role == "latent"]
@@ -187,7 +205,7 @@ def _check_marginals(labels: list[str], spread: Spread, factor: float) -> None:
         )
 
 
-def _search(rounds: list[Round], spread: Spread, factor: float) -> dict[str, Any]:
+def _table(rounds: list[Round], spread: Spread, factor: float) -> dict[str, Any]:
     columns = zip(Round._fields[:3], np.transpose(rounds), strict=False)
     # The shape needs ten bags for each parameter, which a search that gave up may lack.
     enough = len(spread.draws) >= BAGS_PER_PARAMETER * spread.draws.shape[2]

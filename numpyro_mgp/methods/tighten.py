@@ -1,32 +1,49 @@
-"""Remove the margin that bagging adds, where the data allow it."""
+"""Replace the margin that bagging adds by a small-sample correction."""
 
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import overload
 
 import jax
 import numpy as np
 import xarray as xr
 
+from numpyro_mgp.compute.batching import chunk_size
 from numpyro_mgp.data.call import Argument
-from numpyro_mgp.errors import DataError, ModelError
-from numpyro_mgp.fits.attributes import Attributes, VariableAttributes, roles
+from numpyro_mgp.errors import DataError
+from numpyro_mgp.fits.attributes import Attributes, VariableAttributes
+from numpyro_mgp.fits.basis import Basis, Entries, unconstrained
+from numpyro_mgp.fits.comparison import Fits
 from numpyro_mgp.fits.inference_data import Fit, from_groups, group_of
-from numpyro_mgp.fits.scalars import VarNames
-from numpyro_mgp.fits.spread import Spread, bagged_posterior, bagging_of, chosen_names
+from numpyro_mgp.fits.reshaping import reshaped, student_factors
+from numpyro_mgp.fits.scalars import VarNames, entries, in_brief, listed
+from numpyro_mgp.fits.scales import arranged, normal_quantiles, standardised, translated
+from numpyro_mgp.fits.uncertainty import uncertainty
 from numpyro_mgp.methods.bag import Bagged
-from numpyro_mgp.model import supports
+from numpyro_mgp.methods.compare import Comparison
+
+# Why an entry keeps its bagged draws. A constant keeps them too, and needs no reason.
+_LOCAL = "it belongs to one unit"
+_SUPPORT = "other parameters set its support"
+_NOT_FINITE = "it is withheld, or has draws on the edge of its support"
+_DISCRETE = "it is discrete"
+_LONE = "it rests on one unit"
+_STUCK = "its chains barely move; raise `draws_per_bag`"
+_UNEVEN = "some parameters rest on few units, and the fit has no jackknife of them"
+_PRIOR = "its prior is strong, and no variance shows the bias that this leaves"
+_CONSTANT = "-"
 
 
 @dataclass(frozen=True, eq=False)
 class Tightened:
-    """What `tighten` makes of a bagged method."""
+    """What `tighten` makes of a method."""
 
-    method: Bagged
+    method: Bagged | Comparison
     var_names: VarNames
 
-    def run(self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument) -> Fit:
-        """Run the bagged method, and return its fit tightened.
+    def run(self, rng_key: jax.Array, /, *args: Argument, **kwargs: Argument) -> Fit | Fits:
+        """Run the method, and return its result tightened.
 
         All after the key goes to the model. `tighten` has an example.
         """
@@ -34,25 +51,32 @@ class Tightened:
 
 
 @overload
-def tighten(bagged: Bagged, var_names: VarNames = None) -> Tightened: ...
+def tighten(bagged: Bagged | Comparison, var_names: VarNames = None) -> Tightened: ...
+@overload
+def tighten(bagged: dict[str, Fit], var_names: VarNames = None) -> Fits: ...
 @overload
 def tighten(bagged: Fit, var_names: VarNames = None) -> Fit: ...
-def tighten(bagged: Bagged | Fit, var_names: VarNames = None) -> Tightened | Fit:
-    """Shrink a bagged fit's variance from Σ⋆ + Σ₀ to the larger of the two.
+def tighten(
+    bagged: Bagged | Comparison | dict[str, Fit] | Fit, var_names: VarNames = None
+) -> Tightened | Fits | Fit:
+    """Give each variable the wider of the model's own interval and the jackknife's.
 
-    That holds along each generalised eigenvector, on the unconstrained scale, so every
-    contrast keeps at least both variances and every draw stays in its support.
+    That removes the margin that bagging adds where data are ample, and widens the interval where
+    a variable rests on few units. Draws move by their ranks, so a ratio and its logarithm agree.
 
     Args:
-        bagged: a bagged fit; or a method from `bag`, to get a method that tightens its fits.
-        var_names: the variables to keep; by default, all but deterministic and local sites.
+        bagged: a bagged fit, or the result of `compare`. Or a method from `bag` or `compare`,
+            to get a method that tightens its results.
+        var_names: the variables to keep; by default, all.
 
     Returns:
-        A fit with the tightened ``posterior``, each draw's ``bag`` and the data; or the method.
+        A fit with the tightened ``posterior``, each draw's ``bag`` and the data. An entry that
+        cannot be improved keeps its bagged draws: the posterior's ``kept`` attribute says which
+        and why, and so does `summary`. For `compare`, its fits and two more,
+        "tightened BayesBag" and "tightened bMGP".
 
     Raises:
-        DataError: if there are too few units or bags to do without the margin.
-        ModelError: if the prior is strong, or a site's support depends on other parameters.
+        DataError: if the fit is not as `bag` returned it, or has under 20 bags.
 
     Example:
         >>> import jax, numpy as np, numpyro_mgp as mgp
@@ -62,66 +86,107 @@ def tighten(bagged: Bagged | Fit, var_names: VarNames = None) -> Tightened | Fit
         >>> bool(tightened.posterior["mean"].std() < bagged.posterior["mean"].std())
         True
     """
-    if isinstance(bagged, Bagged):
+    if isinstance(bagged, Bagged | Comparison):
         return Tightened(bagged, var_names)
-    posterior = bagged_posterior(bagged)
-    attrs, names = (
-        Attributes.of(posterior),
-        chosen_names(posterior, var_names, skipped="deterministic"),
-    )
-    _check(posterior, names)
-    with jax.enable_x64():
-        columns, restorers = zip(*(_unconstrain(posterior[name]) for name in names), strict=True)
-        values = np.concatenate(columns, 1)
-        forward, backward, within = Spread.of(posterior, values).directions()
-        wanted = np.maximum(within, attrs.cautious_inflation * (1 - within))
-        values += (values - values.mean(0)) @ forward * (np.sqrt(wanted) - 1) @ backward
-        parts = np.split(values, np.cumsum([x.shape[1] for x in columns])[:-1], 1)
-        tightened = {k: back(x) for k, back, x in zip(names, restorers, parts, strict=True)}
+    if isinstance(bagged, dict):
+        names = [name for name, fit in bagged.items() if Attributes.of(fit).bagging]
+        if not names:
+            raise DataError("None of the fits is bagged. Pass the result of `compare` or `bag`.")
+        return Fits(bagged | {f"tightened {k}": tighten(bagged[k], var_names) for k in names})
+    mover = _Mover(Basis.of(bagged))
+    posterior = mover.basis.posterior
+    names = list(map(str, posterior.data_vars)) if var_names is None else listed(var_names)
+    if unknown := [name for name in names if name not in posterior.data_vars]:
+        raise DataError(f"The fit has no {unknown}. Choose from {list(posterior.data_vars)}.")
+    variables, kept = {}, defaultdict(list)
+    for name in names:
+        variables[name], reasons = mover.variable(posterior[name])
+        if (is_kept := ~np.isin(reasons, ["", _CONSTANT])).any():
+            variables[name].attrs["kept"] = is_kept.astype(np.int8)
+            labels = np.array(list(entries(posterior[name])))
+            for reason in dict.fromkeys(reasons[is_kept]):
+                own = reasons == reason
+                kept[reason] += [name] if own.all() else labels[own].tolist()
+    note = " ".join(f"{in_brief(labels)}: {reason}." for reason, labels in kept.items())
     groups = {
-        "posterior": xr.Dataset(tightened, attrs=attrs.as_tightened()),
+        "posterior": xr.Dataset(variables, attrs=mover.basis.attrs.as_tightened(note)),
         "sample_stats": group_of(bagged, "sample_stats")[["bag"]],
     }
     groups |= {k: group_of(bagged, k) for k in ("observed_data", "constant_data") if k in bagged}
     return from_groups(groups)
 
 
-def _check(posterior: xr.Dataset, names: list[str]) -> None:
-    attrs, bags, role_of = Attributes.of(posterior), bagging_of(posterior), roles(posterior)
-    if unknown := [name for name in names if name not in posterior.data_vars]:
-        raise DataError(f"The fit has no {unknown}. Choose from {list(posterior.data_vars)}.")
-    if {"deterministic", "latent"} <= {role_of[name] for name in names} or not names:
-        raise DataError(
-            f"`var_names` is {names}. Name latent sites or deterministic ones, but not both, "
-            "since tightening would leave them inconsistent."
+@dataclass(frozen=True, eq=False)
+class _Mover:
+    """The parameters move together. Every other variable follows them, to its own marginal."""
+
+    basis: Basis
+
+    def variable(self, variable: xr.DataArray) -> tuple[xr.DataArray, np.ndarray]:
+        """With the reason, or "", why each entry is as it was."""
+        attrs, shape = VariableAttributes.of(variable), variable.shape[2:]
+        reason = {"local": _LOCAL}.get(attrs.role or "") or {"unknown": _SUPPORT}.get(
+            attrs.support or ""
         )
-    if bags.size != bags.num_units:
-        raise DataError("The fit was bagged with a `size` of its own. Bag it again without one.")
-    if cause := attrs.too_small:
-        raise DataError(f"{cause} Use the bagged fit as it is.")
-    if cause := attrs.too_informed:
-        raise ModelError(f"{cause} Widen that prior, or use the bagged fit as it is.")
+        if reason or variable.dtype.kind != "f" or not variable.size:
+            return variable.copy(), np.full(shape, reason or _DISCRETE, object).ravel()
+        rows, restore = unconstrained(variable)
+        moved, reasons = rows.copy(), np.full(len(rows), _NOT_FINITE, object)
+        usable, step = np.flatnonzero(np.isfinite(rows).all(1)), chunk_size(16 * rows.shape[1])
+        for block in np.split(usable, range(step, len(usable), step)) if len(usable) else ():
+            moved[block], reasons[block] = self._rows(rows[block].astype(float))
+        values = restore(moved).astype(variable.dtype)
+        if len(rows) != np.prod(shape):  # as for a simplex, whose entries all share the free ones
+            reasons = np.full(shape, next(filter(None, reasons), "") * all(reasons), object).ravel()
+        values = np.where(reasons.reshape(shape) == "", values, variable.values)
+        return variable.copy(data=values), reasons
 
+    def _rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        found, x = self.basis.entries(rows), self._x
+        wanted, reasons = self._wanted(found)
+        new = found.u @ x.T
+        # The parameters and the rest of each draw set its rank; the bags doubled the rest too.
+        rest = (found.working - found.u @ self.basis.x.T) / np.sqrt(2)
+        own = ~found.is_parameter
+        new[own] = arranged(wanted[own], np.argsort((new + rest)[own]))
+        reasons[np.ptp(rows, 1) == 0] = _CONSTANT
+        for i in np.flatnonzero(reasons == ""):
+            rows[i] = translated(new[i], np.sort(found.working[i]), np.sort(rows[i]))
+        return rows, reasons
 
-def _unconstrain(variable: xr.DataArray) -> tuple[np.ndarray, Callable[[np.ndarray], xr.DataArray]]:
-    """A variable's draws as rows on the unconstrained scale, and the function back."""
-    attrs = VariableAttributes.of(variable)
-    values, support = variable.values.astype(float), attrs.support
-    known = support not in (None, "real", "unknown")
-    transform = supports.bijection(attrs.stored, variable.shape[2:]) if known else None
-    free = np.asarray(transform.inv(values)) if transform else values
-    if support == "unknown" or not np.isfinite(free).all():
-        raise ModelError(
-            f"Site '{variable.name}' has a support that other parameters set, or draws on its "
-            f"edge, so they cannot be kept inside it. Leave it out of `var_names`."
-        )
+    @cached_property
+    def _x(self) -> np.ndarray:
+        basis = self.basis
+        if not len(basis.axes):
+            return basis.x
+        targets, reasons = self._wanted(basis.contrasts(basis.axes))
+        along = self._wanted(basis.contrasts(basis.principal))[0]
+        return reshaped(basis.x, basis.principal, along, basis.axes, targets, reasons == "")
 
-    def restore(rows: np.ndarray) -> xr.DataArray:
-        result = rows.reshape(free.shape)
-        if transform:
-            result = np.asarray(transform(result))
-        elif support is None:  # all that is known of it is where its draws lay
-            result = result.clip(values.min((0, 1)), values.max((0, 1)))
-        return variable.copy(data=result.astype(np.result_type(variable.dtype, np.float32)))
-
-    return free.reshape(np.prod(free.shape[:2]), -1), restore
+    def _wanted(self, found: Entries) -> tuple[np.ndarray, np.ndarray]:
+        """Each entry's sorted draws on its working scale, and any reason not to use them."""
+        known, ordered = uncertainty(self.basis, found), np.sort(found.working)
+        quantiles, (variance, df) = normal_quantiles(ordered.shape[1]), known.total
+        sampling = np.sqrt(variance)[:, None] * quantiles * student_factors(df, len(quantiles))
+        # The posterior's own skew is what the pooled draws have over its share of their range.
+        with np.errstate(all="ignore"):
+            shares = np.nan_to_num(known.within / (known.within + known.between)).clip(0.25, 1)
+        shapes = [
+            np.interp(f**0.5 * quantiles, quantiles, x)
+            for f, x in zip(shares, ordered, strict=True)
+        ]
+        model = np.sqrt(known.model)[:, None] * standardised(np.array(shapes))
+        outer = np.where(quantiles < 0, np.minimum(model, sampling), np.maximum(model, sampling))
+        wanted = known.centre[:, None] + np.sort(outer)
+        tail = ordered.shape[1] // 40
+        is_narrower = (wanted - ordered)[:, -1 - tail] < (wanted - ordered)[:, tail]
+        jackknife = self.basis.jackknife
+        is_blind = jackknife.num_lone < 0 if jackknife else self.basis.attrs.sizes.is_uneven
+        reasons = {
+            _DISCRETE: found.is_discrete,
+            _LONE: known.is_lone,
+            _STUCK: known.is_stuck,
+            _UNEVEN: is_blind & is_narrower,
+            _PRIOR: known.is_informed & is_narrower,
+        }
+        return wanted, np.select(list(reasons.values()), list(reasons), "").astype(object)

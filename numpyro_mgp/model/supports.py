@@ -32,6 +32,13 @@ def name_of(support: constraints.Constraint) -> str:
     return next(fixed, None) or next(bounded, "unknown")
 
 
+def is_scale(name: str) -> bool:
+    """Whether a support of this name is that of scales, variances or correlations."""
+    return name in ("positive", "greater_than", "positive_definite") or name.startswith(
+        ("corr", "lower")
+    )
+
+
 def to_attrs(name: str, bounds: Sequence[np.ndarray | None], shape: tuple[int, ...]) -> Attrs:
     """A bound of None depends on other parameters."""
     if name not in _BOUNDED:

@@ -66,6 +66,8 @@ def read_fit(fit: Fit) -> Saved:
             'Pass one fit as InferenceData, such as `fits["Bayes"]` or `az.from_numpyro(mcmc)`.'
         )
     posterior = group_of(fit).transpose("chain", "draw", ...)
+    if withheld := Attributes.of(fit).withheld:
+        raise DataError(f"{withheld} Predict from that fit.")
     observed = group_of(fit, "observed_data") if "observed_data" in fit else {}
     return Saved(
         {saved_name(str(k)): np.concatenate(x.values) for k, x in posterior.data_vars.items()},

@@ -2,13 +2,32 @@
 
 from collections.abc import Callable, Sequence
 
-from numpyro_mgp.errors import ModelError, warn
+from numpyro_mgp.errors import DataError, ModelError, warn
 from numpyro_mgp.resampling.bags import Bags
-from numpyro_mgp.resampling.weights import WEIGHTINGS, Dirichlet, Multinomial, Weighting
+from numpyro_mgp.resampling.starvation import is_crowded
+from numpyro_mgp.resampling.units import Units
+from numpyro_mgp.resampling.weights import (
+    WEIGHTINGS,
+    Bootknife,
+    Dirichlet,
+    Multinomial,
+    Padded,
+    Weighting,
+)
+
+# From this many units in a stratum, the bootstrap's SD is within 1% of the bootknife's.
+_MANY = 50
+_MIN_FREEDOM = 3
+_PADDING = 0.1  # outcomes
 
 
 def choose_weighting(
-    weights: str, trial: Bags, copied: Sequence[str], starved: Callable[[Bags], str | None]
+    weights: str,
+    trial: Bags,
+    copied: Sequence[str],
+    starved: Callable[[Bags], str | None],
+    num_parameters: int,
+    num_outcomes: int,
 ) -> tuple[Weighting, str]:
     """The scheme, and why it was chosen.
 
@@ -17,20 +36,48 @@ def choose_weighting(
         copied: the latent sites of which every copy of a unit needs its own.
         starved: names a parameter that the data inform but some of the trial bags would not.
     """
-    kind = trial.units.kind
+    units = trial.units
     if weights != "auto":
         if copied and not WEIGHTINGS[weights].whole:
             raise ModelError(
-                f"Sites {list(copied)} have values for each of the {kind}, and a "
+                f"Sites {list(copied)} have values for each of the {units.kind}, and a "
                 'fractional weight cannot copy them. Use `weights="multinomial"`.'
             )
         return WEIGHTINGS[weights], "chosen by the user"
+    check_enough(units)
+    # Blocks have no one unit to leave out, and two ways already count each row's noise twice.
+    is_simple = (units.block_size or 1) == 1 and units.second is None
+    is_few = is_simple and units.stratum_sizes.min() < _MANY
+    whole = Bootknife() if is_few else Multinomial()
     if (parameter := starved(trial)) is None:
-        return Multinomial(), "every resample informs every parameter"
-    if not copied:
-        return Dirichlet(), f"resamples would leave {parameter} short of data"
-    warn(
-        f"So few {kind} inform {parameter} that some bags have none of them, and draw it "
-        "from its prior. Pass `strata=` to keep some in every bag."
+        return (
+            whole,
+            "a stratum or the sample is small"
+            if is_few
+            else "every resample informs every parameter",
+        )
+    if copied:
+        warn(
+            f"So few {units.kind} inform {parameter} that some bags have none of them, and draw "
+            "it from its prior. Pass `strata=` to keep some in every bag."
+        )
+        return whole, f"sites {list(copied)} need whole copies"
+    reason, size = (
+        f"resamples would leave {parameter} short of data",
+        num_outcomes / units.sample_size,
     )
-    return Multinomial(), f"sites {list(copied)} need whole copies"
+    # Among many single outcomes, the model's own variance is a margin for the few.
+    if is_crowded(num_parameters, num_outcomes, trial) or (size <= 1 and not is_few):
+        return Dirichlet(), reason
+    return Padded(_PADDING / max(size, 1)), reason
+
+
+def check_enough(units: Units) -> None:
+    if units.freedom < _MIN_FREEDOM:
+        strata = len(units.stratum_sizes) if units.second is None else 1
+        count = units.sample_size // (units.block_size or 1)
+        raise DataError(
+            f"The data have {count} {units.label}{f' in {strata} strata' * (strata > 1)}, too few "
+            "for any resampling to show how an estimate varies between them. Use `Bayes`, with a "
+            "prior for that variation, or choose a finer unit if those are independent."
+        )

@@ -1,13 +1,8 @@
-"""When the data can be trusted to estimate a sampling variance, with no margin added."""
+"""Small-sample corrections from counts alone, for what no jackknife describes."""
 
 from dataclasses import dataclass
 
-from scipy import stats
-
-_MIN_UNITS = 20
 _ROWS_PER_PARAMETER, _UNITS_PER_PARAMETER = 10, 2
-# At either limit, the bias that a prior leaves costs a 95% interval about two points.
-_MAX_PRIOR_SHARE, _MAX_PRIOR_SHIFT = 0.2, 0.5
 
 
 @dataclass(frozen=True)
@@ -20,52 +15,32 @@ class Sizes:
     num_strata: int
     num_parameters: int
     block_size: int = 1
+    weights: str = "multinomial"
+    weights_reason: str = ""
 
     @property
-    def too_small(self) -> str | None:
-        """Why that is too little, if it is."""
-        kind, units, size = self.unit, self.num_units // self.block_size, self.num_parameters
-        if units < _MIN_UNITS:
-            return f"The data have {units} {kind}, and a sampling variance needs {_MIN_UNITS}."
-        for count, name, each in (
-            (max(self.num_rows, self.num_units), "rows", _ROWS_PER_PARAMETER),
-            (units, kind, _UNITS_PER_PARAMETER),
-        ):
-            if count < each * size:
-                return (
-                    f"The data have {count} {name} for {size} parameters, and a sampling "
-                    f"variance needs {each} for each."
-                )
-        return None
-
-    def inflation(self, cautious: bool = False) -> float:
-        """Raises a sampling variance, so that a 95% interval allows for its being estimated.
-
-        Squared scores have heavy tails, so they get half the usual degrees of freedom. The
-        ``cautious`` number suits overdispersed counts, where a few rows carry most of the variance.
-        """
-        count = self.num_units / self.block_size
-        free = max(count - self.num_strata, 1)
-        df = min(free / 2, 25 + free / 50) if cautious else free / 2
-        return count / free * (stats.t.ppf(0.975, df) / stats.norm.ppf(0.975)) ** 2
-
-
-@dataclass(frozen=True)
-class PriorStrength:
-    """The prior's largest share of a precision, its largest pull in SDs, and where it is worst."""
-
-    prior_share: float = 0.0
-    prior_shift: float = 0.0
-    prior_site: str = ""
+    def freedom(self) -> float:
+        return max(self.num_units / self.block_size - self.num_strata, 1)
 
     @property
-    def too_informed(self) -> str | None:
-        """Why that is too strong, if it is."""
-        share, shift = self.prior_share, self.prior_shift
-        if share <= _MAX_PRIOR_SHARE and shift <= _MAX_PRIOR_SHIFT:
-            return None
+    def inflation(self) -> float:
+        """Restores the variance that the weights lose, which the bootknife's do not."""
+        if "bootknife" in self.weights:
+            return 1.0
+        lost = self.num_strata * (1 + (self.weights == "dirichlet"))
+        return 1 + lost / self.freedom
+
+    @property
+    def df(self) -> float:
+        """Squared scores have heavy tails: a slope's have a quarter of the usual number."""
+        return min(self.freedom, self.freedom / 4 + 3)
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether some parameters rest on few units, so that counting them all says little."""
         return (
-            f"The prior is strong for '{self.prior_site}': it gives up to {share:.0%} of a "
-            f"parameter's precision, and moves one by up to {shift:.1f} SDs. A sampling variance "
-            "does not show the bias that this leaves."
+            "short of data" in self.weights_reason
+            or "whole copies" in self.weights_reason
+            or max(self.num_rows, self.num_units) < _ROWS_PER_PARAMETER * self.num_parameters
+            or self.num_units // self.block_size < _UNITS_PER_PARAMETER * self.num_parameters
         )

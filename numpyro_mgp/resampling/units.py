@@ -57,6 +57,12 @@ class Units:
         return int(sizes.sum() if self.second is None else sizes.min())
 
     @property
+    def freedom(self) -> int:
+        """The degrees of freedom of a mean."""
+        strata = len(self.stratum_sizes) if self.second is None else 1
+        return self.sample_size // (self.block_size or 1) - strata
+
+    @property
     def label(self) -> str:
         return f"blocks of {self.block_size} rows" if self.block_size else self.kind
 

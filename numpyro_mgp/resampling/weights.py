@@ -61,6 +61,43 @@ class Multinomial(Weighting):
         return np.bincount(picks, minlength=n).astype(float)
 
 
+class Bootknife(Multinomial):
+    """Hesterberg's: leave one unit of each stratum out, and draw the whole quota from the rest.
+
+    The bootstrap of n units has (n − 1)/n of the sampling variance, and this has all of it.
+    """
+
+    name = "bootknife"
+
+    def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
+        if (units.block_size or 1) > 1:  # which have no one unit to leave out
+            return super().draw(rng, units, quotas)
+        sizes, order = units.stratum_sizes, units.by_stratum
+        first, spare = np.cumsum(sizes) - sizes, sizes > 1
+        starts, widths, left_out = np.repeat([first, sizes - spare, rng.integers(sizes)], quotas, 1)
+        picks = rng.integers(widths)
+        picks += starts + ((picks >= left_out) & np.repeat(spare, quotas))
+        if units.table is not None:
+            picks = np.searchsorted(np.cumsum(units.frequencies[order]), picks, "right")
+        return np.bincount(order[picks], minlength=units.count).astype(float)
+
+
+@dataclass(frozen=True)
+class Padded(Bootknife):
+    """The same, but every unit keeps a sliver of weight.
+
+    A bag that misses all the units behind a parameter then gives it a wide posterior, and not
+    just its prior. Those bags supply the heavy tails that so few units call for.
+    """
+
+    name, whole = "padded bootknife", False
+    floor: float
+
+    def draw(self, rng: np.random.Generator, units: Units, quotas: np.ndarray) -> np.ndarray:
+        even = units.frequencies * (quotas / units.stratum_sizes)[units.strata]
+        return (1 - self.floor) * super().draw(rng, units, quotas) + self.floor * even
+
+
 class Dirichlet(Weighting):
     """The Bayesian bootstrap, which keeps every unit in every bag."""
 
@@ -78,4 +115,4 @@ class Dirichlet(Weighting):
         return gaps * (quotas / np.bincount(units.strata, gaps))[units.strata]
 
 
-WEIGHTINGS = {scheme.name: scheme for scheme in (Multinomial(), Dirichlet())}
+WEIGHTINGS = {scheme.name: scheme for scheme in (Multinomial(), Bootknife(), Dirichlet())}

@@ -1,7 +1,6 @@
-"""How hard the prior, and each unit of the data, pull on the global parameters."""
+"""How hard each term of the data pulls on the global parameters."""
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,41 +10,10 @@ from numpyro_mgp.compute.runtime import float_dtype
 from numpyro_mgp.compute.tracing import Program, run
 from numpyro_mgp.compute.tracing.derivatives import push_forward
 from numpyro_mgp.compute.trees import Tree
-from numpyro_mgp.jobs.draws import Attrs
 from numpyro_mgp.model.probe import flat_terms
 from numpyro_mgp.structure.counted import Counted
-from numpyro_mgp.structure.owners import Structure
 
 _BATCH = 250
-
-
-class PriorPull(NamedTuple):
-    """The log prior's curvature in z, where the global parameters are centre + root @ z."""
-
-    curvature: np.ndarray
-    attrs: Attrs
-
-
-def prior_pull(structure: Structure, centre: np.ndarray, root: np.ndarray) -> PriorPull:
-    """``root @ root.T`` is the posterior covariance of the global parameters."""
-    is_global, is_prior = structure.parameter_owners < 0, structure.term_owners < 0
-
-    def slope(step: np.ndarray) -> np.ndarray:
-        position = centre.astype(float)
-        position[is_global] += step
-        return structure.probe.at(position).gradient(is_prior)[is_global] @ root
-
-    here = slope(0 * root[0])
-    curvature = np.array([here - slope(step) for step in root.T])
-    unit = root / np.linalg.norm(root, axis=1, keepdims=True)
-    shares, shifts = np.sum(unit @ curvature * unit, 1), np.abs(unit @ here)
-    worst = np.flatnonzero(is_global)[np.argmax(shares + shifts**2)]
-    attrs = {
-        "prior_share": shares.max(),
-        "prior_shift": shifts.max(),
-        "prior_site": structure.probe.model.latent_at(int(worst)),
-    }
-    return PriorPull((curvature + curvature.T) / 2, attrs)
 
 
 def scores(

@@ -9,7 +9,6 @@ from numpyro_mgp.compute.tracing.dependence import NOBODY, SEVERAL
 from numpyro_mgp.errors import ModelError
 from numpyro_mgp.resampling.units import Units, spread
 from numpyro_mgp.structure.clusters import linked_error
-from numpyro_mgp.structure.doubts import quoted
 from numpyro_mgp.structure.effects import Reach
 from numpyro_mgp.structure.rows import Rows
 
@@ -67,18 +66,20 @@ def with_priors(
         local = np.where(new, found, local)
 
 
-def lone_cluster_error(
-    reach: Reach, rows: Rows, units: Units, skipped: Collection[str]
-) -> ModelError | None:
-    """The error for a parameter that one group has and most do not, such as one state's effect."""
+def lone_sites(reach: Reach, rows: Rows, units: Units, skipped: Collection[str]) -> list[str]:
+    """Those with a value that one group has and most do not, such as one state's effect.
+
+    They are not that group's latents, whose interval its own rows could give.
+    """
     if units.kind != "groups":
-        return None
+        return []
     model, sizes = reach.probe.model, np.bincount(units.of_row[units.of_row >= 0])
     owners = reach.dependence.input_owners(spread(units.of_row, rows.of_term, NOBODY))
     owners[(owners >= 0) & (sizes[owners.clip(0)] == 1)] = NOBODY
     is_by_row = reach.dependence.input_owners(rows.of_term) != SEVERAL
     names = [name for name in model.latents if name not in skipped]
     scalars = [name for name in names if model.mask_of([name]).sum() == 1]
+    found = []
     for family in (scalars, *([name] for name in names if name not in scalars)):
         mask = model.mask_of(family)
         counts = np.bincount(owners[mask & (owners >= 0)], minlength=units.count)
@@ -86,14 +87,8 @@ def lone_cluster_error(
         # A site of its own for the groups' fixed effects, or for imputed values, is local.
         is_local = SEVERAL not in owners[mask] and (usual > 0 or is_by_row[mask].all())
         if counts.max() > usual and (family is scalars or not is_local):
-            name = model.latent_at(int(np.flatnonzero(mask & (owners == counts.argmax()))[-1]))
-            return ModelError(
-                f"A value of site '{name}' is informed by one group alone, as the effect on a "
-                "single treated cluster is, and one cluster cannot show its variance. Pool it "
-                "with other groups, or pass finer `groups`. To go on, with an interval for that "
-                f"value that is not protected, pass `global_sites={quoted([name])}`."
-            )
-    return None
+            found += family
+    return found
 
 
 def unshared_error(reach: Reach, units: Units, local: np.ndarray) -> ModelError | None:

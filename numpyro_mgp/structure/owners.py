@@ -13,12 +13,7 @@ from numpyro_mgp.resampling.design import Design
 from numpyro_mgp.resampling.units import Units, spread
 from numpyro_mgp.structure.data_sites import ObservedSites
 from numpyro_mgp.structure.effects import Reach
-from numpyro_mgp.structure.local_sites import (
-    local_values,
-    lone_cluster_error,
-    unshared_error,
-    with_priors,
-)
+from numpyro_mgp.structure.local_sites import local_values, lone_sites, unshared_error, with_priors
 from numpyro_mgp.structure.rows import Rows, one_row_error
 from numpyro_mgp.structure.scales import Prior, learnt_priors, packed_error, priors_in_disguise
 from numpyro_mgp.structure.series import find_feedback, find_series
@@ -125,6 +120,7 @@ def find_structure(
     finder = UnitFinder(observed, reach, effects, fixed)
     rows, codes = finder.rows(codes, priors)
     units, trial_sites = finder.units(rows, codes, is_resampled=design is not None)
+    global_sites = [*global_sites, *lone_sites(reach, rows, units, [*priors, *global_sites])]
     local = local_values(reach, rows, units, priors, global_sites)
     owners = spread(units.of_row, rows.of_term, NOBODY)
     if (local >= 0).any():
@@ -132,7 +128,6 @@ def find_structure(
     doubts = [observed.doubt(), *finder.doubts]
     if design is not None:
         doubts.append(packed_error(model, global_sites))
-        doubts.append(lone_cluster_error(reach, rows, units, [*priors, *global_sites]))
         doubts.append(None if priors else unshared_error(reach, units, local))
     doubt, units = next(filter(None, doubts), None), units.noted(*finder.notes)
     return Structure(observed, rows, units, priors, random, local, owners, trial_sites, doubt)

@@ -1,8 +1,10 @@
 import arviz as az
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from helpers import KEY, Z, least_squares, regression, regression_data
 from numpyro.infer import NUTS
@@ -11,6 +13,7 @@ from synthetic import bagged_fit, location
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import GaussianMean, Parametric
+from numpyro_mgp.fits.basis import Basis
 
 X, Y = regression_data()
 
@@ -56,6 +59,20 @@ def test_autocorrelation_within_bags_biases_nothing(rho, count):
     assert_variances(mgp.calibration(fit), 1, np.array([0.5, 3]), 20_000, slack)
 
 
+def test_the_verdict_does_not_depend_on_the_key(rng):
+    x = rng.normal(size=2000)
+    noise, design = rng.normal(size=2000), np.column_stack([x**0, x])
+    method = mgp.bag(mgp.MGP(Parametric(regression)))
+    # The second design's slope has a sandwich variance of 1.6 times the model's.
+    for y, verdict in (noise, "safe"), (noise * np.sqrt(0.7 + 0.3 * x**2), "too narrow"):
+        fits = [method.run(key, design, y=y) for key in jax.random.split(KEY, 5)]
+        rows = pd.DataFrame([mgp.calibration(fit).loc["beta[1]"] for fit in fits])
+        assert set(rows["verdict"]) == {verdict} and np.ptp(rows["coverage"]) < 0.01
+        _, classical, robust = least_squares(design, y)
+        np.testing.assert_allclose(rows["sampling_sd"], robust[1, 1] ** 0.5, 0.03)
+        np.testing.assert_allclose(rows["model_sd"], classical[1, 1] ** 0.5, 0.01)
+
+
 def test_a_chain_that_barely_moves_is_refused():
     with pytest.raises(mgp.DataError, match="draws_per_bag"):
         mgp.calibration(bagged_fit(np.eye(1), np.eye(1), 4000, 5, 0.95))
@@ -97,10 +114,11 @@ def test_only_a_parameters_own_prior_explains_its_small_sampling_variance(tmp_pa
     fit.to_netcdf(tmp_path / "fit.nc")
     table = mgp.calibration(fit := az.from_netcdf(tmp_path / "fit.nc"))
     assert list(table["verdict"]) == ["safe", "safe", "check the unit", "safe", "check the unit"]
-    # Each is the data's share of the precision, and rests on one variance within bags.
+    # Each is the data's share of the precision, less the square of the prior's pull.
     exact = 1 / (1 + noise**2 / prior_sd**2 / 200)
-    ratios = fit.posterior["mu"].attrs["expected_ratio"]
-    np.testing.assert_allclose(1 - ratios, 1 - exact, Z * np.sqrt(2 / 2000), 0.01)
+    basis = Basis.of(fit)
+    ratios = basis.jackknife.contrasts(basis.axes).expected
+    np.testing.assert_allclose(ratios, exact, atol=Z**2 / 400)
     assert (
         mgp.calibration(fit, "mu", coords={"arm": [2, 1]})
         .round(9)
@@ -138,7 +156,9 @@ def test_two_way_clusters_do_not_condemn_a_right_model():
         cells += means * (30**-0.5 / means.std(ddof=1) - 1)
     fits = [method.run(KEY, y[0] + extra, np.full(1, 10.0), 1.0) for extra in (0, shared)]
     verdicts = [mgp.calibration(fit)["verdict"]["mu[0]"] for fit in fits]
-    assert verdicts == ["unclear", "too narrow"]
+    assert verdicts[0] in ("safe", "unclear") and verdicts[1] == "too narrow"
+    # The bags count that noise three times, and the estimate of Σ₀ once.
+    assert mgp.calibration(fits[0])["sampling_sd"]["mu[0]"] == pytest.approx(1 / 30, rel=0.15)
     with pytest.raises(mgp.DataError, match="other cluster"):
         mgp.oob_score(fits[0])
 

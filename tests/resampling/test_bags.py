@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.design import Design
-from numpyro_mgp.resampling.units import make_units
+from numpyro_mgp.resampling.units import make_units, table_units
 from numpyro_mgp.resampling.urn import draw_rows
 from numpyro_mgp.resampling.weights import WEIGHTINGS
 
-SCHEMES = st.sampled_from(["multinomial", "dirichlet"])
+SCHEMES = st.sampled_from(["multinomial", "bootknife", "dirichlet"])
 
 
 def make(n, weights, size=None, seed=0, **design):
@@ -44,6 +44,7 @@ def test_weights_have_the_moments_of_their_bootstrap():
     n, count = 12, 4000
     for bags, variance, neighbours in [
         (make(n, "multinomial"), 1 - 1 / n, -1 / n),
+        (make(n, "bootknife"), 1, -1 / (n - 1)),
         (make(n, "dirichlet"), (n - 1) / (n + 1), -1 / (n + 1)),
         (
             make(n, "multinomial", block_size=3),
@@ -54,6 +55,15 @@ def test_weights_have_the_moments_of_their_bootstrap():
         w = np.stack([bags[i] for i in range(count)]) - 1
         for values, truth in [(w, 0), (w**2, variance), (w * np.roll(w, 1, 1), neighbours)]:
             assert (np.abs(values.mean(0) - truth) < Z * values.std(0) / np.sqrt(count)).all()
+
+
+def test_the_bootknife_is_unbiased_in_pairs_and_in_tables():
+    pairs = make(6, "bootknife", strata=[0, 1, 2, 0, 1, 2])
+    assert {tuple(sorted(pairs[i][[1, 4]])) for i in range(20)} == {(0, 2)}
+    table = table_units(np.array([[3, 0], [1, 4]]), np.zeros(2, int))
+    bags = Bags(table, Seed((0,)), 1, WEIGHTINGS["bootknife"])
+    squares = np.array([3 * bags[i][0] - 3 for i in range(4000)]) ** 2
+    assert abs(squares.mean() - 3 * 5 / 7) < Z * squares.std() / np.sqrt(4000)
 
 
 def test_the_urn_is_polyas():

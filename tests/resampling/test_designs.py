@@ -10,7 +10,6 @@ from numpyro.infer import NUTS
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import GaussianMean, Parametric
-from numpyro_mgp.fits.attributes import Attributes
 
 
 def location(y):
@@ -24,8 +23,11 @@ def tabulated(values, count):
 
 
 def assert_sandwich(fit, name, variance):
-    """Its stretch is exact, so only the noise of 2000 correlated draws remains."""
-    expected = variance * Attributes.of(fit).sizes.inflation()
+    """Its stretch is exact, so only the noise of 2000 correlated draws remains.
+
+    Estimating the variance adds 3/count of it: one part for centring, and two for Student's tails.
+    """
+    expected = variance * (1 + 3 / fit.posterior.attrs["num_units"])
     np.testing.assert_allclose(draws(fit, name).var(0), expected, Z * np.sqrt(2 / 2000))
 
 

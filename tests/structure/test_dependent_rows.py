@@ -209,4 +209,4 @@ def test_auto_keeps_every_row_when_a_parameter_would_lose_its_data():
     assert weights(np.column_stack([np.ones(N), common])) == "multinomial"
     assert weights(np.column_stack([np.ones(N), rare])) == "dirichlet"
     assert weights(np.column_stack([np.ones(N), ~rare])) == "dirichlet"  # as the baseline
-    assert weights(np.column_stack([np.ones(N), rare]), strata=rare) == "multinomial"
+    assert weights(np.column_stack([np.ones(N), rare]), strata=rare) == "bootknife"

@@ -342,9 +342,8 @@ ONE_STATE = {
 
 
 @pytest.mark.parametrize("name", ONE_STATE)
-def test_one_treated_cluster_cannot_show_its_variance(name):
-    with pytest.raises(mgp.ModelError, match="'effect' is informed by one group"):
-        mgp.describe(mgp.bag(ONE_STATE[name], groups=GROUP))
+def test_one_treated_clusters_effect_is_not_that_clusters_latent(name):
+    assert "effect" in mgp.describe(mgp.bag(ONE_STATE[name], groups=GROUP)).global_sites
 
 
 def test_labels_are_read_as_the_user_gave_them():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from numpyro_mgp.engines.runner import Footprint, Starter, run_paths
 from numpyro_mgp.engines.schedule import Schedule
 from numpyro_mgp.errors import ModelError, check_memory
 from numpyro_mgp.fitting.bound_model import BoundModel
+from numpyro_mgp.fitting.expansion import FullData
 from numpyro_mgp.fitting.integration import integrated
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job
@@ -46,6 +47,7 @@ class Ends(NamedTuple):
     stats: dict[str, np.ndarray]
     simulated: Tree
     paths: dict[str, np.ndarray] | None
+    full_data: FullData | None
 
 
 @dataclass(frozen=True)
@@ -177,18 +179,22 @@ class ParametricSampler(BoundModel):
             found = integrated(self, job, ParametricSampler._paths, REMEDY)
         else:
             found = self._paths(job)
-        positions, attrs, stats, simulated, paths = found
-        draws = report(self, job, positions, stats, attrs, simulated)
+        positions, attrs, stats, simulated, paths, full_data = found
+        draws = report(self, job, positions, stats, attrs, simulated, full_data)
         return draws if paths is None else replace(draws, paths=paths, coords=self.schedule.coords)
 
     def _paths(self, job: Job) -> Ends:
-        results, starts = run_paths(self, job, lambda: self._centre(job))
+        centre = cache(partial(self._centre, job))
+        results, starts = run_paths(self, job, centre)
         if job.bags:
             self.starts.check_bags(job.by_bag(results["estimate"]), starts)
         stats = {"mode_gap": np.repeat(np.sqrt(starts["decrement"]), job.num_draws)}
         paths = None if results["paths"] is None else self._values_along(results["paths"])
         attrs = {"horizon": self.schedule.horizon}
-        return Ends(results["estimate"], attrs, stats, results["simulated"], paths)
+        # Only the limit of the paths has the covariance that their start states.
+        limit = FullData(centre()["position"].astype(float), root=centre()["root"])
+        full_data = limit if self.request.tail else None
+        return Ends(results["estimate"], attrs, stats, results["simulated"], paths, full_data)
 
     @cached_property
     def walk(self) -> Walk | UnitWalk:
