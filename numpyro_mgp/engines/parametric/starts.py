@@ -27,6 +27,7 @@ from numpyro_mgp.jobs import Job
 from numpyro_mgp.model.rounding import check_precision
 from numpyro_mgp.model.start import find_start
 from numpyro_mgp.model.traced import TracedModel
+from numpyro_mgp.resampling.weights import Padded
 
 REMEDY = "Use `PosteriorPredictive(model)` as the engine, or `bag(NUTS(model))`."
 _NUM_STARTS = 6
@@ -36,6 +37,8 @@ _SIMULATIONS, _SIMULATIONS_PER_BAG = 2**19, 2**13
 # A bag is taken to have the data's own shape, unless a parameter's SD has grown this much:
 # it has then lost over half of its events, or come that much nearer to a boundary.
 _GROWTH = 1.5
+# A padded bag that holds none of a parameter's clusters has only to be wide, whatever its shape.
+_PADDED_GROWTH = 4
 
 # The full data's start, as plain values that can be sent and saved.
 Centre: TypeAlias = Mapping[str, Tree]
@@ -100,12 +103,13 @@ class Starts:
         if job.bags is None:
             return lambda _: ([first], {"decrement": np.array([centre["decrement"]])})
         finder = self.finder.centred_at(first.position, centre["tilt"])
-        limits = _GROWTH * standard_deviations(first)
+        usual = standard_deviations(first)
+        most = _PADDED_GROWTH if isinstance(job.bags.weighting, Padded) else np.inf
 
         def finish(mode: Mode, counts: np.ndarray, seed: Seed) -> tuple[ScoreState, Tree]:
             state, quantiles = mode.state, centre["quantiles"].copy()
             sds = standard_deviations(state)
-            if len(grown := np.flatnonzero(sds > limits)):
+            if len(grown := np.flatnonzero((sds > _GROWTH * usual) & (sds < most * usual))):
                 quantiles[grown] = self._profiles(finder, counts, state).quantiles(grown)
             if finder.tilt.any():
                 mean = self._profiles(finder, counts, state).mean(seed["mean"].generator())
