@@ -13,7 +13,7 @@ from scipy import stats
 
 import numpyro_mgp as mgp
 from numpyro_mgp.mcmc.nuts import NutsSampler
-from numpyro_mgp.mcmc.shortcut import bag_proposals, survey
+from numpyro_mgp.mcmc.shortcut import bag_proposals, shortcut_sampler, survey
 from numpyro_mgp.mcmc.shortcut.metropolis import sticking, walk
 from numpyro_mgp.resampling.bags import Bags
 
@@ -101,6 +101,29 @@ def test_each_bag_has_its_exact_posterior_and_shows_its_variance(change, counts)
     scores = assert_each_bag_is_exact(fit, X, y, counts)
     far = (scores[:, 3:] - scores[:, :-3]) / np.sqrt(2)  # the contrasts that `Spread` reads
     assert_moments(far, variance=np.ones(5))
+
+
+@pytest.mark.slow
+def test_one_direction_of_many_that_widens_in_a_bag_is_found(counts):
+    X, y = design(3000, 25)
+    X[:, -1] = np.arange(len(y)) < 12
+    fit = mgp.bag(flat_regression, 800, weights="multinomial").run(KEY, X, y)
+    assert fit.posterior.attrs["sampler"] == SHORTCUT
+    rows = np.array([counts[bag][:12].sum() for bag in range(800)])
+    has_own = fit.sample_stats["readapted"].values.reshape(800, 5)[:, 0]
+    # The curvature along the rare level is in proportion to its rows.
+    assert (rows < 6).any() and has_own[rows < 6].all()
+    assert has_own[rows == 12].mean() < 0.5
+    assert_each_bag_is_exact(fit, X, y, counts)
+
+
+def test_chains_that_stick_more_than_planned_are_handed_over(monkeypatch):
+    def too_narrow(densities):
+        found = survey.survey(densities)
+        return found | {"root": found["root"] / 3}
+
+    monkeypatch.setattr(shortcut_sampler, "survey", too_narrow)
+    assert run_or_none(mgp.Bayes(flat_regression), *design()) is None
 
 
 def test_the_posterior_is_exact_and_its_density_is_recorded():
