@@ -60,8 +60,7 @@ def test_matches_brute_force_refits(problem):
     model, data = problem()
     reference = refit(model, by_rows(*data), 300, target_accept_prob=0.9)
     for route in NUTS(model), model:
-        fit = mgp.bag(route).run(KEY, *data)
-        assert fit.posterior.attrs["weights"] == "multinomial"
+        fit = mgp.bag(route, weights="multinomial").run(KEY, *data)
         assert fit.posterior.attrs["audit_passed"]
         for name, expected in reference.items():
             assert_same_law(batches(fit, name), expected)
@@ -69,7 +68,7 @@ def test_matches_brute_force_refits(problem):
 
 def test_bags_unlike_the_full_fit_are_tuned_on_their_own():
     model, data = outlier()
-    fit = mgp.bag(NUTS(model)).run(KEY, *data)
+    fit = mgp.bag(NUTS(model), weights="multinomial").run(KEY, *data)
     # A bag without the outlier has a noise scale near 0.3, and the full fit one near 8.
     clean = batches(fit, "sigma").mean((1, 2)) < 1
     readapted = fit.sample_stats["readapted"].values.reshape(400, 5)[:, 0]
