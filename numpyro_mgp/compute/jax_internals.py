@@ -66,7 +66,8 @@ def calls_batched_lapack(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 def _traces_batched_lapack(fn: Any, tree: Any, *leaves: Any) -> bool:
     def has_one(jaxpr: core.Jaxpr) -> bool:
         return any(
-            eqn.primitive in _LINEAR_ALGEBRA and any(x.aval.ndim > 2 for x in eqn.invars)
+            eqn.primitive in _LINEAR_ALGEBRA
+            and any(getattr(x.aval, "ndim", 0) > 2 for x in eqn.invars)
             for eqn in jaxpr.eqns
         ) or any(map(has_one, subjaxprs(jaxpr)))
 

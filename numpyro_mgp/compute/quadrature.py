@@ -42,7 +42,7 @@ class Peaks(NamedTuple):
     root: Array  # triangular, by (dimension, dimension, integral)
 
     def at(self, z: Array) -> jax.Array:
-        return self.mode + jnp.sum(self.root * z, 1)
+        return jnp.sum(self.root * z, 1) + self.mode
 
     def log_integrals(self, integrand: Integrand, rule: Cubature) -> jax.Array:
         heights = jax.vmap(lambda z: integrand(self.at(z[:, None])))(rule.nodes)

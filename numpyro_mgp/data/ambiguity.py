@@ -59,7 +59,7 @@ class _Converted(np.ndarray):
                     )
         return np.asarray(self)[key]
 
-    def __array_ufunc__(self, ufunc: Any, method: Any, /, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
         is_statistic = method == "reduce" and ufunc not in (np.logical_and, np.logical_or)
         if is_statistic and self.was_frame and options.get("axis", 0) is None:
             raise AmbiguityError(

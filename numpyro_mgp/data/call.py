@@ -164,7 +164,7 @@ def as_arrays(value: Argument, frame: Callable[[Argument], Argument] = _frame_as
         if is_frame(item):
             return frame(item)
         if isinstance(item, np.ma.MaskedArray):
-            return item.astype(float).filled(np.nan)
+            return np.ma.filled(item.astype(float), np.nan)
         if is_grid(item):
             array = _numbers(np.array(item, dtype=object))
             return item if array.dtype == object else array

@@ -139,6 +139,11 @@ class Expansion:
         pieces, (owners, *_) = self.pieces
         return self.rate * np.bincount(pieces, terms, len(owners) + 1)[:-1]
 
+    def _summed(self, by_piece: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """By a label for each unit."""
+        size = labels.max() + 1
+        return np.sum([np.bincount(labels[x], by_piece, size) for x in self.pieces[1]], 0)
+
     def _evaluate(self, step: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The terms, and the gradient by x of their weighted sum."""
         offset = self.directions @ step
@@ -168,7 +173,7 @@ class Expansion:
         with np.errstate(all="ignore"):
             for j in range(len(axes)):
                 along(j)
-        leverage = sum(np.bincount(x, traces, structure.units.count) for x in self.pieces[1])
+        leverage = self._summed(traces, np.arange(structure.units.count))
         # Under a learnt prior, the curvature at one point says little of the posterior.
         is_regular = np.isfinite(precision).all() and not (
             structure.hierarchical or len(self.bases) > 1
@@ -193,8 +198,7 @@ class Expansion:
 
         def curvature(step: np.ndarray) -> np.ndarray:
             up, down = (self._evaluate(x, self._weights)[0] for x in (step, -step))
-            falls = self.by_piece((here - up) + (here - down))
-            return 4 * sum(np.bincount(labels[x], falls, labels.max() + 1) for x in self.pieces[1])
+            return 4 * self._summed(self.by_piece((here - up) + (here - down)), labels)
 
         diagonal = np.array(list(map(curvature, axes)))
         result = diagonal.T[:, None] * np.eye(len(axes))

@@ -34,6 +34,7 @@ class Adjusted(Bayes):
 
     def checked_sampler(self, args: Args, kwargs: Kwargs) -> NutsSampler:
         sampler = self.bind(replace(self.request(), design=self.design), args, kwargs)
+        assert isinstance(sampler, NutsSampler)  # a design never reuses a finished run
         check_enough(sampler.units)
         check_labels(sampler, self.coords, self.dims)
         return sampler

@@ -59,9 +59,9 @@ class Comparison:
             >>> list(fits), fits["bMGP"].posterior.attrs["engine"]
             (['Bayes', 'BayesBag', 'MGP', 'bMGP'], 'Parametric')
         """
-        args, kwargs = own_arguments(getattr(self.bayes_bag.method, "model", None), args, kwargs)
+        arguments = own_arguments(getattr(self.bayes_bag.method, "model", None), args, kwargs)
         with sharing():
-            return self._fits(Seed.from_key(rng_key), args, kwargs)
+            return self._fits(Seed.from_key(rng_key), *arguments)
 
     def _fits(self, seed: Seed, args: Args, kwargs: Kwargs) -> Fits:
         bayes = self.bayes_bag.method

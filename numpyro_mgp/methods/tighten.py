@@ -98,7 +98,7 @@ def tighten(
     names = list(map(str, posterior.data_vars)) if var_names is None else listed(var_names)
     if unknown := [name for name in names if name not in posterior.data_vars]:
         raise DataError(f"The fit has no {unknown}. Choose from {list(posterior.data_vars)}.")
-    variables, kept = {}, defaultdict(list)
+    variables, kept = {}, defaultdict[str, list[str]](list)
     for name in names:
         variables[name], reasons = mover.variable(posterior[name])
         if (is_kept := ~np.isin(reasons, ["", _CONSTANT])).any():

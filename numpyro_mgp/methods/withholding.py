@@ -32,13 +32,11 @@ def withhold(draws: Draws) -> Draws:
         if values.dtype.kind != "f" or draws.variable_attrs.get(name, {}).get("role") == "local":
             continue
         rows = values.reshape(len(values), -1).T
-        flags = np.zeros(len(rows), bool)
-        for start in range(0, len(rows), step):
-            u = basis.entries(np.nan_to_num(rows[start : start + step])).u
-            flags[start : start + step] = is_lone(
-                np.sum(u @ jackknife.lone * u, 1), np.sum(u**2, 1)
-            )
-        flags = flags.reshape(values.shape[1:])
+        blocks = np.split(np.nan_to_num(rows), range(step, len(rows), step))
+        u = np.concatenate([basis.entries(block).u for block in blocks])
+        flags = is_lone(np.sum(u @ jackknife.lone * u, 1), np.sum(u**2, 1)).reshape(
+            values.shape[1:]
+        )
         posterior[name] = np.where(flags, np.nan, values)
         labels += [name] if flags.all() else [f"{name}{at.tolist()}" for at in np.argwhere(flags)]
     if not labels:

@@ -68,9 +68,9 @@ class Jackknife:
 
     @classmethod
     def from_table(cls, table: Mapping[Any, ArrayLike]) -> "Jackknife":
-        return cls(
-            **{f.name: np.asarray(table[f.name])[()] for f in fields(cls) if f.name in table}
-        )
+        names = (f.name for f in fields(cls) if f.name in table)
+        values: dict[str, Any] = {name: np.asarray(table[name])[()] for name in names}
+        return cls(**values)
 
     def to_table(self) -> Table:
         values = {f.name: getattr(self, f.name) for f in fields(self)}

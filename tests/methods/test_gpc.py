@@ -91,8 +91,8 @@ def test_failures_are_reported():
     assert not fit.posterior.attrs["converged"]
     with pytest.warns(mgp.ReliabilityWarning, match=r"One learning rate.*theta\[1\]"):
         mgp.GPC(location, prob=0.5, num_bags=100).run(KEY, WHITE * [1, 10])
-    with pytest.raises(mgp.DataError, match="5 groups"):
-        mgp.GPC(location, groups=np.arange(N) % 5).run(KEY, WHITE[:, 0])
+    with pytest.raises(mgp.DataError, match="3 groups"):
+        mgp.GPC(location, groups=np.arange(N) % 3).run(KEY, WHITE[:, 0])
     with pytest.raises(mgp.ModelError, match="Sandwich"):
         mgp.GPC(random_intercepts, groups="group").run(KEY, *grouped_data())
     with pytest.raises(mgp.DataError, match="already"):

@@ -94,7 +94,7 @@ class Starts:
         if not found:
             raise self._no_mode(mode, "", "")
         # The Cholesky factor, so that draws do not depend on which start got here.
-        upper = np.linalg.qr(mode.state.root.astype(float).T, mode="r")
+        upper = np.linalg.qr(mode.state.root.astype(float).T).R
         root = (upper.T * np.sign(np.diag(upper))).astype(mode.state.root.dtype)
         return mode._replace(state=mode.state._replace(root=root))
 

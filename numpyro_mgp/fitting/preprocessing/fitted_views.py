@@ -18,7 +18,7 @@ def with_fitted_statistics(call: Call, fitted: Mapping[int, int]) -> Call:
     """``fitted`` maps the length of each axis of rows to the number of fitted rows that lead it."""
 
     class ArrayView(np.ndarray):
-        def __array_ufunc__(self, ufunc: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def __array_ufunc__(self, ufunc: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
             return held(getattr(ufunc, method), *args, **kwargs)
 
         def __array_function__(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:

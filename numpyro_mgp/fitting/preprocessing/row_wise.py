@@ -97,9 +97,11 @@ class _Move:
         """Whether the other rows are as they were, or any if there is no telling which they are."""
         if before.values.shape != after.values.shape:
             return True
-        close, kept = after.close(before).all(0), ~_moved(self.length, self.is_up)
+        close, kept = np.asarray(after.close(before).all(0)), ~_moved(self.length, self.is_up)
         axes = [axis for axis, n in enumerate(close.shape) if n == self.length]
-        return any(np.moveaxis(close, i, 0)[kept].all() for i in axes) if axes else close.any()
+        return (
+            any(np.moveaxis(close, i, 0)[kept].all() for i in axes) if axes else bool(close.any())
+        )
 
 
 def _moved(length: int, is_up: bool) -> np.ndarray:

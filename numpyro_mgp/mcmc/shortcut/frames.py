@@ -73,7 +73,7 @@ class Frames:
             # Rounding can rotate the axes at will, and leaves this symmetric root alone.
             turn = axes * stretch[:, None] @ axes.mT
             pull = slopes.mean(1, keepdims=True) @ turn
-            is_near = ((precisions > 1 / _NEAR) & (precisions < _NEAR)).all(1)
+            is_near = (precisions.min(1) > 1 / _NEAR) & (precisions.max(1) < _NEAR)
             frames.root[items] = frames.root[items] @ turn
             frames.centre[items] = frames[items].position(pull * is_near[:, None, None])[:, 0]
             found[items] = is_near & (np.sum(pull**2, (1, 2)) < 1)
