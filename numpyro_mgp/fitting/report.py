@@ -112,6 +112,7 @@ def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:
     assert sampler.functional is not None
     bags, dtype = job.bags_of(sampler.units), float_dtype()
     program, shares, simulated = sampler.functional, sampler.row_shares, context["simulated"]
+    has_design = sampler.request.design is not None
 
     def resample(bag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rng = job.seed["report", "masked", bag].generator() if job.bags else None
@@ -129,7 +130,9 @@ def _functionals(sampler: BoundModel, job: Job, context: Tree) -> Batch:
         else:
             mass = shares.draw(rng, counts, mass, rows)
         weights = shares.normalised(mass)
-        both = weights, of_bag if job.bags else weights
+        if job.bags is None:  # a design without bags, as that of `Sandwich`, still has its units
+            of_bag = shares.resampled(job.seed["report", "units", draw]) if has_design else weights
+        both = weights, of_bag
         return context["positions"][place], key_data(rng), both, finite
 
     def run(members: list[int]) -> Tree:

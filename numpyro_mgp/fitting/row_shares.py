@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from numpyro_mgp.compute.runtime import float_dtype
+from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.compute.tracing import Program
 from numpyro_mgp.compute.tracing.dependence import NOBODY, sole_owners
 from numpyro_mgp.data.columns import columns_of
@@ -15,9 +16,11 @@ from numpyro_mgp.errors import ModelError
 from numpyro_mgp.fitting.model_population import REMEDY, by_row, has_fresh_latents, is_undefined
 from numpyro_mgp.jobs.sampler import Request
 from numpyro_mgp.model.sites import constrain, read_site, trace_model
+from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.design import Design
 from numpyro_mgp.resampling.units import Units, spread
 from numpyro_mgp.resampling.urn import draw_shares
+from numpyro_mgp.resampling.weights import Dirichlet
 from numpyro_mgp.structure.counts import count_doubt
 from numpyro_mgp.structure.owners import Structure
 
@@ -72,6 +75,11 @@ class RowShares:
         observed = mass * (self.hosts < 0)
         masked = (mass - observed) * (1 + len(rows) / observed.sum())
         return observed, observed + masked + np.bincount(rows, minlength=len(mass))
+
+    def resampled(self, seed: Seed) -> np.ndarray:
+        """The rows' shares in one Bayesian bootstrap of the units."""
+        counts = Bags(self.units, seed, weighting=Dirichlet())[0]
+        return self.normalised(self.to_rows(self.with_masked(counts, seed["masked"].generator())))
 
     def normalised(self, mass: np.ndarray) -> np.ndarray:
         mass = mass * self.survey

@@ -88,6 +88,11 @@ def test_a_bagged_correction_follows_clusters_and_their_masked_rows(rng):
     by_cluster = np.bincount(cluster, influence)
     assert_moments(batches(fit, "average_effect"), estimate, by_cluster @ by_cluster, slack=0.03)
     assert_moments(batches(fit, "x"), x.mean(), x.var() / (N // 6), slack=0.02)
+    sandwich = mgp.Sandwich(additive, functional=method.functional[0], groups=cluster)
+    for other in mgp.tighten(fit), sandwich.run(KEY, x, arm, y, seen):
+        values = draws(other, "average_effect").reshape(400, 5, 1)
+        # The jackknife's variance and Student's tails add about 6% at 50 clusters an arm.
+        assert_moments(values, estimate, by_cluster @ by_cluster, slack=0.07)
 
 
 def logistic(data):
