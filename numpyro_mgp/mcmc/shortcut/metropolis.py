@@ -66,7 +66,7 @@ def least_thinning(log_weights: np.ndarray, limit: int) -> np.ndarray:
     """For each item, the first that keeps within `MAX_STICKING`, or 0 if none to ``limit`` does."""
     steps = np.outer(np.arange(1, limit + 1), [1, BURN_IN + 1])
     chances = sticking(log_weights, steps.ravel()).reshape(-1, *steps.shape)
-    is_enough = chances.max(2) <= MAX_STICKING
+    is_enough = np.asarray((chances <= MAX_STICKING).all(2))
     return (is_enough.argmax(1) + 1) * is_enough.any(1)
 
 
