@@ -187,7 +187,9 @@ CASES = [
     ),
     Case(
         f"BayesBag mean, {GROUPS}",
-        job(GROUPS, lambda m: mgp.bag(mgp.Bayes(m, functional=mgp.functionals.mean()))),
+        job(
+            GROUPS, lambda m: mgp.bag(mgp.Bayes(m, functional=mgp.functionals.mean(name="average")))
+        ),
         repeats=0,
     ),
 ]
