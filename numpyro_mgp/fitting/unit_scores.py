@@ -25,7 +25,7 @@ _LOCAL_DRAWS = 64  # of a new group's latents, for each posterior draw
 def why_no_score(structure: Structure, bags: Bags) -> str | None:
     model = structure.probe.model
     if not bags.weighting.whole:
-        return 'Dirichlet weights leave no unit out. Pass `weights="multinomial"`.'
+        return 'Fractional weights leave no unit out. Pass `weights="multinomial"`.'
     if (structure.units.block_size or 1) > 1:
         return "A series' left-out rows depend on their neighbours in the bag. Forecast instead."
     if structure.units.table is not None:
