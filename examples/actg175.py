@@ -95,9 +95,9 @@ def table(fits):
 
 
 def calibration(rng_key):
-    """Was bagging needed for the Normal model? A verdict takes more bags than an interval."""
+    """Was bagging needed for the Normal model?"""
     X, arm, y, _ = load()
-    method = mgp.bag(mgp.MGP(ENGINES["GPE"]), num_bags=4000, coords={"arm": ARMS})
+    method = mgp.bag(mgp.MGP(ENGINES["GPE"]), coords={"arm": ARMS})
     return mgp.calibration(method.run(rng_key, X, arm, y=y), ["beta", "sigma"])
 
 

@@ -48,24 +48,19 @@ def choose_weighting(
     # Blocks have no one unit to leave out, and two ways already count each row's noise twice.
     is_simple = (units.block_size or 1) == 1 and units.second is None
     is_few = is_simple and units.stratum_sizes.min() < _MANY
-    whole = Bootknife() if is_few else Multinomial()
+    whole, reason = Multinomial(), "every resample informs every parameter"
+    if is_few:
+        whole, reason = Bootknife(), "the sample, or a stratum, is small"
     if (parameter := starved(trial)) is None:
-        return (
-            whole,
-            "a stratum or the sample is small"
-            if is_few
-            else "every resample informs every parameter",
-        )
+        return whole, reason
     if copied:
         warn(
             f"So few {units.kind} inform {parameter} that some bags have none of them, and draw "
             "it from its prior. Pass `strata=` to keep some in every bag."
         )
         return whole, f"sites {list(copied)} need whole copies"
-    reason, size = (
-        f"resamples would leave {parameter} short of data",
-        num_outcomes / units.sample_size,
-    )
+    reason = f"resamples would leave {parameter} short of data"
+    size = num_outcomes / units.sample_size
     # Among many single outcomes, the model's own variance is a margin for the few.
     if is_crowded(num_parameters, num_outcomes, trial) or (size <= 1 and not is_few):
         return Dirichlet(), reason
