@@ -9,8 +9,8 @@ from scipy import stats
 from numpyro_mgp.fits.attributes import Attributes, VariableAttributes
 from numpyro_mgp.fits.basis import Basis
 from numpyro_mgp.fits.inference_data import Coords, Fit, group_of
+from numpyro_mgp.fits.ranks import slopes
 from numpyro_mgp.fits.scalars import VarNames, check_prob, in_blocks, scalar_entries
-from numpyro_mgp.fits.scales import slopes
 from numpyro_mgp.fits.spread import (
     Spread,
     bagged_posterior,

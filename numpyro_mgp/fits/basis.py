@@ -11,7 +11,7 @@ import xarray as xr
 
 from numpyro_mgp.fits.attributes import Attributes, VariableAttributes, roles
 from numpyro_mgp.fits.inference_data import Fit, group_of
-from numpyro_mgp.fits.scales import arranged, normal_quantiles, standardised, straightest
+from numpyro_mgp.fits.ranks import arranged, normal_quantiles, standardised, straightest
 from numpyro_mgp.fits.spread import BAGS_PER_PARAMETER, Spread, bagged_posterior, bagging_of
 from numpyro_mgp.model import supports
 from numpyro_mgp.resampling.jackknife import Jackknife

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from numpyro_mgp.fits.scales import arranged, normal_quantiles
+from numpyro_mgp.fits.ranks import arranged, normal_quantiles
 
 _SWEEPS = 4
 # Student's tails stop growing at the 99% interval, so that means and SDs stay finite.

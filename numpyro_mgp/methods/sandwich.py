@@ -8,8 +8,8 @@ from numpyro_mgp.compute.runtime import parallel_map
 from numpyro_mgp.compute.seeds import Seed
 from numpyro_mgp.data.call import Args, Kwargs
 from numpyro_mgp.errors import ModelError, check_memory
+from numpyro_mgp.fits.ranks import standardised
 from numpyro_mgp.fits.reshaping import reshaped, student_factors
-from numpyro_mgp.fits.scales import standardised
 from numpyro_mgp.fits.uncertainty import is_informed, is_lone, with_prior
 from numpyro_mgp.fitting.expansion import Expansion, FullData, Slopes
 from numpyro_mgp.fitting.report import report

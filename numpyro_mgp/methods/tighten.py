@@ -16,9 +16,9 @@ from numpyro_mgp.fits.attributes import Attributes, VariableAttributes
 from numpyro_mgp.fits.basis import Basis, Entries, unconstrained
 from numpyro_mgp.fits.comparison import Fits
 from numpyro_mgp.fits.inference_data import Fit, from_groups, group_of
+from numpyro_mgp.fits.ranks import arranged, normal_quantiles, standardised, translated
 from numpyro_mgp.fits.reshaping import reshaped, student_factors
 from numpyro_mgp.fits.scalars import VarNames, entries, in_brief, listed
-from numpyro_mgp.fits.scales import arranged, normal_quantiles, standardised, translated
 from numpyro_mgp.fits.uncertainty import uncertainty
 from numpyro_mgp.methods.bag import Bagged
 from numpyro_mgp.methods.compare import Comparison

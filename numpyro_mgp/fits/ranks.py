@@ -1,4 +1,4 @@
-"""Increasing maps between a variable's own scale and another on which it can be moved."""
+"""Draws by their ranks, and increasing maps between a variable's scale and another."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,17 +7,17 @@ import numpy as np
 from scipy.special import expit, logit, ndtri
 
 
-class Scale(NamedTuple):
+class Link(NamedTuple):
     forward: Callable[[np.ndarray], np.ndarray]
     inverse: Callable[[np.ndarray], np.ndarray]
 
 
-_SCALES = [
-    Scale(np.positive, np.positive),
-    Scale(np.log, np.exp),
-    Scale(lambda x: -np.log(-x), lambda x: -np.exp(-x)),
-    Scale(logit, expit),
-    Scale(np.arctanh, np.tanh),
+_LINKS = [
+    Link(np.positive, np.positive),
+    Link(np.log, np.exp),
+    Link(lambda x: -np.log(-x), lambda x: -np.exp(-x)),
+    Link(logit, expit),
+    Link(np.arctanh, np.tanh),
 ]
 
 
@@ -43,12 +43,12 @@ def slopes(values: np.ndarray, against: np.ndarray) -> np.ndarray:
     return (values[..., -1 - cut] - values[..., cut]) / (against[..., -1 - cut] - against[..., cut])
 
 
-def straightest(values: np.ndarray, against: np.ndarray) -> Scale:
+def straightest(values: np.ndarray, against: np.ndarray) -> Link:
     """The usual scale on which some sorted values are most nearly linear in others."""
     with np.errstate(all="ignore"):
-        options = np.array([scale.forward(values) for scale in _SCALES])
+        options = np.array([scale.forward(values) for scale in _LINKS])
         fits = np.nan_to_num(standardised(options) @ against, nan=-np.inf)
-    return _SCALES[fits.argmax()]
+    return _LINKS[fits.argmax()]
 
 
 def translated(new: np.ndarray, old: np.ndarray, values: np.ndarray) -> np.ndarray:
