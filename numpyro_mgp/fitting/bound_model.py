@@ -117,7 +117,7 @@ class BoundModel:
 
     @property
     def copied_sites(self) -> list[str]:
-        return self.structure.local_sites
+        return [] if self.integral else self.structure.local_sites
 
     def starved(self, bags: Bags) -> str | None:
         return (site := self.starved_site(bags)) and f"site '{site}'"

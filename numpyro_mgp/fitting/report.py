@@ -17,6 +17,7 @@ from numpyro_mgp.data import fingerprint
 from numpyro_mgp.data.record import record
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.expansion import FullData
+from numpyro_mgp.fitting.integration import with_unit_likelihood
 from numpyro_mgp.fitting.jackknife_table import jackknife_table
 from numpyro_mgp.fitting.unit_scores import score_units, why_no_score
 from numpyro_mgp.functionals.features import with_labels
@@ -62,13 +63,16 @@ def report(
         unmasked={name: kept for name, kept in unmasked.items() if not kept.all()},
     )
     draws = with_labels(draws, sampler.labels)
+    if terms:
+        draws = with_unit_likelihood(sampler, positions, draws)
     return _with_bag_reports(sampler, job, positions, full_data, draws) if job.bags else draws
 
 
 def _variable_attrs(sampler: BoundModel, positions: np.ndarray, values: Tree) -> dict[str, Attrs]:
     """Each site's role and, if it is latent, its support."""
     model, local = sampler.probe.model, []
-    if sampler.request.design and (local := list(sampler.structure.local_sites)):
+    has_units = sampler.request.design or sampler.request.integrated
+    if has_units and (local := list(sampler.structure.local_sites)):
         # A deterministic site is local if other draws' local latents change it.
         owned, own = sampler.structure.parameter_owners >= 0, positions[:100]
         mixed = np.where(owned, np.roll(own, 1, 0), own)

@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpyro.infer.mcmc import MCMCKernel
 
 from numpyro_mgp.compute import runtime
 from numpyro_mgp.compute.batching import chunk_size, concatenate
+from numpyro_mgp.compute.precision import PrecisionError
 from numpyro_mgp.compute.runtime import parallel_map
 from numpyro_mgp.compute.sharing import shared
 from numpyro_mgp.errors import DataError, ModelError, check_count, check_memory, warn
 from numpyro_mgp.fitting.bound_model import BoundModel
 from numpyro_mgp.fitting.expansion import FullData
+from numpyro_mgp.fitting.integration import by_best_route
 from numpyro_mgp.fitting.report import report
 from numpyro_mgp.jobs import Job
 from numpyro_mgp.jobs.draws import Attrs, Draws
@@ -64,7 +67,8 @@ class NutsSampler(BoundModel):
         )
 
     def sample(self, job: Job) -> Draws:
-        positions, stats, attrs, draws = self.positions(job)
+        may_choose = not isinstance(self.given, MCMCKernel) and self.burn_in is None
+        positions, stats, attrs, draws = by_best_route(self, job, type(self).positions, may_choose)
         full_data = None if draws is None else FullData.of(draws)
         return report(self, job, positions, stats, attrs, self._simulated(job), full_data)
 
@@ -86,6 +90,9 @@ class NutsSampler(BoundModel):
 
     def by_kernel(self, job: Job, bags: np.ndarray | None = None) -> Sampled:
         """For all of the job's bags, or for these."""
+        # Near a variance of zero, rounding a centred effect would swamp the gradient.
+        if self.marginal and bags is None and runtime.float_dtype() != np.float64:
+            raise PrecisionError("NUTS needs the gradient of an integrated model in float64.")
         if job.bags:
             tuning = job.tasks.once("pilot", lambda: self._tuning(job))
             width = (
@@ -125,7 +132,7 @@ class NutsSampler(BoundModel):
         if bagged and (local := self.structure.local_sites):
             raise ModelError(
                 f"Sites {local} have values for each unit, so a learning rate cannot be bagged "
-                "with them. Use `Bayes`."
+                "with them. Pass `integrated=True`, or use `Bayes`."
             )
         if request.log_likelihood and not bagged:
             raise DataError("LOO needs an ordinary posterior, so leave out `log_likelihood`.")

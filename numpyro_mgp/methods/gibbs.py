@@ -1,6 +1,6 @@
 """The posterior with a learning rate on its likelihood."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from numpyro_mgp.errors import check_positive
 from numpyro_mgp.jobs.draws import Attrs
@@ -18,6 +18,8 @@ class Gibbs(Bayes):
     Args:
         model: a NumPyro model, or a NUTS or HMC kernel that holds one.
         learning_rate: a positive number. `GPC` finds the one whose intervals cover.
+        integrated: whether the rate multiplies each unit's marginal log likelihood, with its
+            local latents integrated out, as `GPC`'s does.
         num_samples: the draws in all four chains together.
         functional: a function of the population, or a list of them. See `functionals`.
         log_likelihood: under `bag`, whether to store the scores for `oob_score`.
@@ -48,13 +50,16 @@ class Gibbs(Bayes):
     """
 
     learning_rate: float = 1.0
+    integrated: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive("learning_rate", self.learning_rate)
 
     def request(self) -> Request:
-        return replace(super().request(), learning_rate=self.learning_rate)
+        return replace(
+            super().request(), learning_rate=self.learning_rate, integrated=self.integrated
+        )
 
     def labels(self, bagged: bool) -> Attrs:
         return {

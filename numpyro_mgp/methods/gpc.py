@@ -91,11 +91,6 @@ class GPC(Adjusted):
 
     def _search(self, seed: Seed, args: Args, kwargs: Kwargs) -> Draws:
         structure = self.checked_sampler(args, kwargs).structure
-        if local := structure.local_sites:
-            raise ModelError(
-                f"Sites {local} have values for each unit, and a learning rate would widen "
-                "them and not the global parameters. Use `Sandwich`, or `tighten` a bagged fit."
-            )
         rate, rounds = self.learning_rate or _first_rate(structure), list[Round]()
         # A few bags are enough until the rate is near its root.
         count, converged = max(self.num_bags // 8, _MIN_BAGS), False
@@ -114,7 +109,7 @@ class GPC(Adjusted):
         spread = Spread.of(posterior, offsets.reshape(-1, len(labels)))
         _check_marginals(labels, spread, last.factor)
         search = _table(rounds, spread, last.factor)
-        draws = self._gibbs(rate).sample(seed, args, kwargs)
+        draws = self._gibbs(rate).sample_as(self.design, seed, args, kwargs)
         return replace(draws, tables={"search": search}).with_attrs(
             method="GPC",
             prob=self.prob,
@@ -124,7 +119,8 @@ class GPC(Adjusted):
         )
 
     def _gibbs(self, rate: float) -> Gibbs:
-        return Gibbs(learning_rate=rate, **{f.name: getattr(self, f.name) for f in fields(Bayes)})
+        options = {f.name: getattr(self, f.name) for f in fields(Bayes)}
+        return Gibbs(learning_rate=rate, integrated=True, **options)
 
     def _bags(
         self, seed: Seed, rate: float, count: int, args: Args, kwargs: Kwargs
@@ -134,7 +130,9 @@ class GPC(Adjusted):
         Last come the labels that have a strong prior.
         """
         method = self._gibbs(rate)
-        full = replace(method, num_samples=2000).sample(seed["centre"], args, kwargs)
+        full = replace(method, num_samples=2000).sample_as(
+            self.design, seed["centre"], args, kwargs
+        )
         labels, centres = self._targets(group_of(self._labelled(full)))
         size = max(_MIN_DRAWS, _DRAWS_PER_PARAMETER * len(labels) * self.joint)
         bagged = Bagged(method, count, size, "auto", None, self.design)

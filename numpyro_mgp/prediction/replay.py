@@ -20,7 +20,7 @@ from numpyro_mgp.fitting.means import parts_of
 from numpyro_mgp.fitting.preprocessing import ModelTrace, Point, Rerun, TraceFn
 from numpyro_mgp.jobs.draws import saved_name
 from numpyro_mgp.model.site_tables import plate_names
-from numpyro_mgp.model.sites import Message, Site, is_latent, read_site
+from numpyro_mgp.model.sites import Message, Site, is_label, is_latent, read_site
 
 NO_KEY = np.zeros(2, np.uint32)  # for a program whose result is not random
 
@@ -98,6 +98,11 @@ class Replay:
         site, is_unknown = read_site(msg), is_latent(msg) and stored not in saved.observed
         if isinstance(site.base, dist.Unit):
             self.factors[name] = site.shape
+        elif is_unknown and is_label(msg) and saved.observed and not rerun.is_fresh(msg):
+            raise ModelError(
+                f"The fit has no draws of site '{name}', a discrete latent, which a fit sums out. "
+                "Use NumPyro's `Predictive`, or write the outcome as a `dist.MixtureSameFamily`."
+            )
         elif is_unknown and rerun.is_fresh(msg):
             dims = [frame.dim for frame in msg["cond_indep_stack"] if frame.name in rerun.fresh]
             axis = len(site.shape) - site.event_ndim + dims[0] if dims else 0

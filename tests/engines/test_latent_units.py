@@ -1,4 +1,8 @@
-"""`Parametric` for mixed models, censored outcomes and survey weights, against other software."""
+"""Mixed models, censored outcomes and survey weights, against closed forms and lifelines."""
+
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,8 +10,9 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from helpers import KEY, assert_moments, batches, draws, least_squares
+from helpers import KEY, Z, assert_moments, assert_same_fit, batches, draws, least_squares
 from numpyro import sample
+from scipy import special, stats
 
 import numpyro_mgp as mgp
 from numpyro_mgp.engines import Parametric
@@ -64,11 +69,21 @@ def test_mgp_of_a_linear_mixed_model(y):
     # A hundred new groups carry their share of the variance, and the tail has the rest.
     ends = fit.paths["beta"].values[:, :, -1].reshape(100, -1, 2)
     assert_moments(ends, beta, own * 100 / (G + 100), slack=0.05)
+    # `az.loo` gets each group's marginal likelihood.
+    (b, tau, sigma), terms = (
+        (draws(fit, k)[0] for k in ("beta", "tau", "sigma")),
+        fit.log_likelihood,
+    )
+    law = stats.multivariate_normal(b[0] + b[1] * TIME[:M], tau**2 + sigma**2 * np.eye(M))
+    np.testing.assert_allclose(terms["y_by_group"][0, 0], law.logpdf(y.reshape(G, M)), 1e-4)
 
 
 @pytest.mark.slow
-def test_bagging_a_wrong_variance_structure_adds_the_cluster_sandwich(y):
-    fit = mgp.bag(Parametric(intercepts), weights="dirichlet").run(KEY, y)
+@pytest.mark.parametrize("method", [intercepts, Parametric(intercepts)])
+@pytest.mark.parametrize("weights", ["multinomial", "dirichlet"])
+def test_bagging_a_wrong_variance_structure_adds_the_cluster_sandwich(method, weights, y):
+    fit = mgp.bag(method, weights=weights).run(KEY, y)
+    assert fit.posterior.attrs["quadrature_order"] == 3
     beta, own, robust, _ = closed_form(y)
     assert robust[1] > 2 * own[1]
     assert_moments(batches(fit, "beta"), beta, own + robust, slack=4 / G)
@@ -77,13 +92,74 @@ def test_bagging_a_wrong_variance_structure_adds_the_cluster_sandwich(y):
 
 
 @pytest.mark.slow
+def test_workers_and_checkpoints_integrate_too(y, tmp_path):
+    here = mgp.bag(intercepts, 8).run(KEY, y)
+    with ThreadPoolExecutor(1) as pool:
+        method = mgp.bag(intercepts, 8, executor=pool, checkpoint=tmp_path)
+        assert_same_fit(here, method.run(KEY, y))
+        assert_same_fit(here, method.run(KEY, y))
+
+
+@pytest.mark.slow
+def test_gpc_tempers_the_marginal_likelihood(y):
+    fit = mgp.GPC(intercepts, var_names="beta[1]", num_bags=200).run(KEY, y)
+    _, own, robust, _ = closed_form(y)
+    # The root of a coverage curve has a relative error of about 1.9 / √bags in the variance.
+    assert_moments(batches(fit, "beta")[..., 1:], variance=robust[1], slack=Z * 1.9 / 200**0.5)
+    rate = fit.posterior.attrs["learning_rate"]
+    assert_moments(batches(fit, "beta"), variance=own / rate, slack=4 / (G * rate))
+
+
+@pytest.mark.slow
 def test_an_integral_that_quadrature_cannot_do_is_refused(rng):
     def mirrored(y):
         u = sample("u", dist.Normal(0, sample("tau", dist.HalfNormal(5))).expand([len(y)]))
         sample("y", dist.Normal(u**2, 0.5), obs=y)
 
-    with pytest.raises(mgp.ModelError, match=r"\['u'\].*several modes.*PosteriorPredictive"):
-        mgp.MGP(Parametric(mirrored), num_samples=40).run(KEY, rng.uniform(4, 9, 40))
+    y = rng.uniform(4, 9, 40)
+    with pytest.raises(mgp.ModelError, match=r"\['u'\].*several modes.*multinomial"):
+        mgp.bag(mirrored, 4, weights="dirichlet").run(KEY, y)
+
+
+@pytest.mark.slow
+def test_the_longitudinal_example_adds_the_variance_between_patients():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "longitudinal.py"))
+    patient, drug, month, score = data = example["simulate"](np.random.default_rng(0))
+    fits = example["analyse"](KEY, *data)
+    # Generalised least squares at the fitted scales, which partly takes off each patient's mean.
+    ratio = np.mean(draws(fits["Bayes"], "spread") / draws(fits["Bayes"], "sigma"))
+    table, sizes = np.column_stack([score, month**0, month, drug * month]), np.bincount(patient)
+    means = np.stack([np.bincount(patient, x) / sizes for x in table.T], 1)
+    table -= (means * (1 - (1 + sizes * ratio**2) ** -0.5)[:, None])[patient]
+    beta, own, robust = least_squares(table[:, 1:], table[:, 0], patient)
+    assert robust[2, 2] > 3 * own[2, 2]
+    for name, fit in fits.items():
+        variance = own[2, 2] + robust[2, 2] * (name in ("BayesBag", "bMGP"))
+        assert_moments(batches(fit, "effect"), beta[2], variance, slack=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["multinomial", "dirichlet"])
+def test_a_variance_at_zero_is_still_exact(weights, rng):
+    count, grid = 60, np.linspace(0.001, 3, 1500)
+    y = rng.normal(0, 0.9, count)
+
+    def model():
+        fn = dist.Normal(sample("mu", dist.Normal(100, 50)), sample("tau", dist.HalfNormal(2)))
+        sample("y", dist.Normal(sample("u", fn.expand([count])), 1), obs=100 + y)
+
+    fit = mgp.bag(model, 100, weights=weights).run(KEY)
+    is_whole, ones = weights == "multinomial", np.ones(count)
+    assert fit.posterior.attrs["quadrature_order"] == 3
+    w = (
+        rng.multinomial(count, ones / count, 4000)
+        if is_whole
+        else count * rng.dirichlet(ones, 4000)
+    )
+    squares, variance = (w @ y**2 - (w @ y) ** 2 / count)[:, None], 1 + grid**2
+    log_mass = -squares / variance - (count - 1) * np.log(variance) - grid**2 / 4
+    mass = special.softmax(log_mass / 2, 1).mean(0)
+    assert_moments(batches(fit, "tau"), mass @ grid, mass @ grid**2 - (mass @ grid) ** 2)
 
 
 def test_too_many_latents_for_a_unit_are_refused(rng):

@@ -149,6 +149,8 @@ def test_all_four_posteriors_are_those_of_the_mixture_written_by_hand(rng):
         for model in (mixture, summed_by_hand)
     )
     assert ours["bMGP"].posterior.attrs["engine"] == "Parametric"
+    with pytest.raises(mgp.ModelError, match="'z', a discrete latent"):
+        mgp.predict(KEY, mixture, ours["Bayes"], y)
     for method, name in product(("Bayes", "BayesBag"), ("share", "loc", "mean")):
         assert_same_law(batches(ours[method], name), batches(theirs[method], name))
     # Score steps start at the observed information here, as the posterior does.

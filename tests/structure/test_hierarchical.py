@@ -186,7 +186,7 @@ def test_refusals_name_a_remedy_that_works():
     with pytest.raises(mgp.ModelError, match="only 3 levels"):
         mgp.describe(centred, GROUP % 3, X, Y)
     with pytest.raises(mgp.ModelError, match="fractional weight"):
-        mgp.bag(NUTS(centred), weights="dirichlet").run(KEY, GROUP, X, Y)
+        mgp.bag(crossed, groups=["u", "v"], weights="dirichlet").run(KEY, GROUP, X, Y)
 
 
 def test_imputed_covariates_are_local_to_their_rows(rng):

@@ -142,10 +142,6 @@ class ParametricSampler(BoundModel):
     def _whole(self) -> Structure:
         return self.marginal.integral.structure if self.marginal else self.structure
 
-    @property
-    def copied_sites(self) -> list[str]:
-        return []
-
     def _check_mode_is_typical(self) -> None:
         """A joint mode shrinks every scale that many parameters share."""
         structure, size = self.structure, self.probe.model.size

@@ -43,7 +43,8 @@ class ShortcutSampler(NutsSampler):
         model, densities = self.probe.model, self.densities(False, bagged)
 
         def attempt() -> Survey:
-            priors = learnt_priors(model, model.names("observed", "factor"))
+            data = model.names("observed", "factor")
+            priors = self.structure.priors if self.marginal else learnt_priors(model, data)
             # A funnel's neck can hold much of the mass and yet lie on no line from the mode.
             if learnt := [name for name, prior in priors.items() if not prior.tentative]:
                 return {"reason": f"Sites {learnt} have a learnt prior."}
