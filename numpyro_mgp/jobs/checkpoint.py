@@ -48,10 +48,13 @@ class Checkpoint:
         return list(map(_read, sorted(self.folder.glob(f"{self._stem(name)}.*.nc"))))
 
     def write(self, name: str, part: str, tree: Tree) -> None:
-        # Not before there is a part, since a run may give up float32 and start again.
         if not (manifest := self.folder / _MANIFEST).exists():
             _write(manifest, dict(self.identity))
         _write(self.folder / f"{self._stem(name)}.{part}.nc", tree)
+
+    def release(self) -> None:
+        """Leave the folder to this run's repeat in float64, whose parts have other names."""
+        (self.folder / _MANIFEST).unlink(missing_ok=True)
 
     def _stem(self, name: str) -> str:
         return f"{digest(self.identity)[:8]}.{name}"

@@ -13,9 +13,11 @@ import numpy as np
 
 from numpyro_mgp.compute.batching import concatenate
 from numpyro_mgp.compute.jax_internals import chosen_device
+from numpyro_mgp.compute.precision import PrecisionError
 from numpyro_mgp.compute.runtime import (
     Device,
     current_device,
+    float_dtype,
     on_accelerator,
     parallel_map,
     progress,
@@ -76,7 +78,12 @@ class Placement:
                     is_here = device == current_device()
                     with jax.default_device(device):
                         replicas.append((device, None if is_here else recipe()))
-            yield Tasks(progress_bar, self.chunk_size, store, remote, replicas)
+            try:
+                yield Tasks(progress_bar, self.chunk_size, store, remote, replicas)
+            except PrecisionError:
+                if store and float_dtype() != np.float64:
+                    store.release()
+                raise
 
 
 @dataclass(frozen=True)
