@@ -96,11 +96,9 @@ def _with_bag_reports(
     structure, bags, request = sampler.structure, job.bags_of(sampler.units), sampler.request
     if full_data is not None:
         fitted, own = structure, positions
-        if order := draws.attrs.get("quadrature_order"):
-            fitted, own = (
-                sampler.integrated(order).structure,
-                positions[:, structure.parameter_owners < 0],
-            )
+        if (order := draws.attrs.get("quadrature_order")) and sampler.integral:
+            fitted = sampler.integrated(order).structure
+            own = positions[:, sampler.integral.is_global]
         known = fitted, full_data, request.learning_rate, sampler.starved
         if jackknife := jackknife_table(*known, bags, own):
             draws = replace(draws, tables={"jackknife": jackknife})

@@ -24,7 +24,7 @@ GROUP, TIME = np.divmod(np.arange(G * M), M)
 def intercepts(y):
     beta = sample("beta", dist.Normal(0, 100).expand([2]))
     tau, sigma = (sample(name, dist.HalfNormal(100)) for name in ("tau", "sigma"))
-    with numpyro.plate("groups", G):
+    with numpyro.plate("groups", G + 1):  # the last has no rows
         u = sample("u", dist.Normal(beta[0], tau))
     sample("y", dist.Normal(u[GROUP] + beta[1] * TIME, sigma), obs=y)
 
@@ -54,7 +54,7 @@ def standardised_effects(fit, y):
     rest, precision = (y - beta[:, 1:] * TIME).reshape(-1, G, M), tau**-2 + M / sigma**2
     mean = (beta[:, :1] / tau**2 + rest.sum(-1) / sigma**2) / precision
     extra = M**2 * rest.var(-1) / (M + 1) / sigma**4 / precision
-    return (draws(fit, "u") - mean) * np.sqrt(precision), extra
+    return (draws(fit, "u")[:, :G] - mean) * np.sqrt(precision), extra
 
 
 @pytest.mark.slow
