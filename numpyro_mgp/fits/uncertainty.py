@@ -21,6 +21,7 @@ _STARVED = 9  # times the median variance within a bag
 # At either limit, the bias that a prior leaves costs a 95% interval about two points.
 _MAX_PRIOR_SHARE, _MAX_PRIOR_SHIFT = 0.2, 0.5
 _MAX_LONE_SHARE = 0.2
+_WILD = 2  # times the pooled variance
 
 
 class Uncertainty(NamedTuple):
@@ -123,6 +124,9 @@ def _by_jackknife(
     gap *= _belief(gap[0], np.minimum(gap.std(0), _MAX_ERROR * pooled))
     tiny = 1e-6 * pooled + 1e-300
     sampling = (foreseen + gap) * (exact.sampling + tiny) / (foreseen + tiny)
+    # An approximation that throws the bags much further than they went says nothing about them.
+    is_sound = foreseen[0] < _WILD * pooled
+    sampling = np.where(is_sound, sampling, sizes.inflation * linear_between)
     belief = _belief(exact.model - whole, basis.jackknife.model_error * whole)
     model = _extended(whole + belief * (exact.model - whole), linear_within, within)
     # What the parameters do not explain, such as a functional's own covariates.
@@ -136,7 +140,7 @@ def _by_jackknife(
     variance = np.maximum(model[0], sampling[0] + exact.prior)
     return Uncertainty(
         # Bagging steadies an estimate that a few units could swing, so its shift is kept.
-        entries.working.mean(1) - linear.mean(0) + trim_mean(predicted, 0.05),
+        entries.working.mean(1) - linear.mean(0) + is_sound * trim_mean(predicted, 0.05),
         model[0],
         sampling[0],
         np.minimum(df, basis.jackknife.freedom),

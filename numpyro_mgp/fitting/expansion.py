@@ -19,12 +19,15 @@ from numpyro_mgp.model import supports
 from numpyro_mgp.model.probe import evaluate
 from numpyro_mgp.resampling.bags import Bags
 from numpyro_mgp.resampling.jackknife import Jackknife, spectral
-from numpyro_mgp.resampling.leave_out import LeaveOut
+from numpyro_mgp.resampling.leave_out import HEAVY, LeaveOut
 from numpyro_mgp.resampling.weights import Multinomial
 from numpyro_mgp.structure.counted import Counted
 from numpyro_mgp.structure.owners import Structure
 
 _LOCAL_DRAWS = 16
+# The share of the terms' curvature that changes between two steps. It is about 1.4 where they have
+# kinks, and 0.1 for a count whose log rate has an SD of 1.
+_ROUGH = 0.7
 _DRAWS_ERROR = 0.07  # of a variance, from the 400 effective draws that a converged fit has
 
 
@@ -94,7 +97,8 @@ class Expansion:
     ) -> tuple["Expansion", LeaveOut] | None:
         """Itself in the coordinates of `Jackknife`, and the units there; None if not finite."""
         own, leverage = self._differences()
-        halves, precision = slopes or own
+        has_kinks = leverage.max() > HEAVY and self._has_kinks()
+        halves, precision = slopes or (own._replace(precision=None) if has_kinks else own)
         prior, pull = self._prior()
         if not all(np.isfinite(x).all() for x in (*halves, leverage, prior)):
             return None
@@ -108,7 +112,7 @@ class Expansion:
             self.structure.units,
             self.pieces[1],
             [x @ turn.astype(x.dtype) for x in halves],
-            leverage,
+            None if has_kinks else leverage,
             white._information,
             lambda: bool(starved(trial)),
             spectral(turn.T @ prior @ turn, lambda x: x.clip(0, 1)),
@@ -179,6 +183,24 @@ class Expansion:
             structure.hierarchical or len(self.bases) > 1
         )
         return Slopes([scores], (precision + precision.T) / 2 if is_regular else None), leverage
+
+    def _has_kinks(self) -> bool:
+        """A loss such as |r| has all its curvature at the few rows that happen to lie near zero.
+
+        Those rows have no more leverage than others, and no expansion at one point shows that.
+        """
+        here = self._evaluate(0 * self.model[0], self._weights)[0]
+        rounding = 100 * np.finfo(here.dtype).eps * np.abs(here).clip(1)
+        for axis in np.eye(len(self.model)):
+            far, near = (
+                sum(here - self._evaluate(x * axis, self._weights)[0] for x in (step, -step))
+                / step**2
+                for step in (1, 1 / 4)
+            )
+            change = np.maximum(np.abs(far - near) - rounding, 0).sum()
+            if change > _ROUGH * max(np.abs(far).sum(), 0.1 / self.rate):
+                return True
+        return False
 
     def _prior(self) -> tuple[np.ndarray, np.ndarray]:
         """The curvature and the slope of the global parameters' log prior."""

@@ -88,7 +88,7 @@ def _adjust(sampler: NutsSampler, positions: np.ndarray) -> np.ndarray:
         return list(dict.fromkeys(map(structure.probe.model.latent_at, places)))
 
     known = jackknife.contrasts(axes)
-    if (flags := is_lone(known.lone, np.ones(())) | (jackknife.num_lone < 0)).any():
+    if (flags := is_lone(known.lone, np.ones(())) | bool(jackknife.is_blind)).any():
         raise ModelError(
             f"Some values of sites {sites(flags)} rest on one of the {sampler.units.kind}, or on "
             f"too few to examine, so their sandwich variance would be far too small. {_REMEDY}"

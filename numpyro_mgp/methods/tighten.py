@@ -26,13 +26,14 @@ from numpyro_mgp.methods.compare import Comparison
 # Why an entry keeps its bagged draws. A constant keeps them too, and needs no reason.
 _LOCAL = "it belongs to one unit"
 _SUPPORT = "other parameters set its support"
-_NOT_FINITE = "it is withheld, or has draws on the edge of its support"
+_NOT_FINITE = "it has draws that are NaN, or on the edge of its support"
 _DISCRETE = "it is discrete"
 _LONE = "it rests on one unit"
 _STUCK = "its chains barely move; raise `draws_per_bag`"
 _UNEVEN = "some parameters rest on few units, and the fit has no jackknife of them"
 _PRIOR = "its prior is strong, and no variance shows the bias that this leaves"
 _CONSTANT = "-"
+_NOISE = 1.1  # a bagged interval that is within its Monte Carlo error of wide enough is kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +133,8 @@ class _Mover:
             return variable.copy(), np.full(shape, reason or _DISCRETE, object).ravel()
         rows, restore = unconstrained(variable)
         moved, reasons = rows.copy(), np.full(len(rows), _NOT_FINITE, object)
+        if self.basis.attrs.withheld:
+            reasons[np.isnan(rows).all(1)] = _LONE
         usable, step = np.flatnonzero(np.isfinite(rows).all(1)), chunk_size(16 * rows.shape[1])
         for block in np.split(usable, range(step, len(usable), step)) if len(usable) else ():
             moved[block], reasons[block] = self._rows(rows[block].astype(float))
@@ -179,9 +182,10 @@ class _Mover:
         outer = np.where(quantiles < 0, np.minimum(model, sampling), np.maximum(model, sampling))
         wanted = known.centre[:, None] + np.sort(outer)
         tail = ordered.shape[1] // 40
-        is_narrower = (wanted - ordered)[:, -1 - tail] < (wanted - ordered)[:, tail]
+        new, old = (x[:, -1 - tail] - x[:, tail] for x in (wanted, ordered))
+        is_narrower = new < _NOISE * old
         jackknife = self.basis.jackknife
-        is_blind = jackknife.num_lone < 0 if jackknife else self.basis.attrs.sizes.is_uneven
+        is_blind = bool(jackknife.is_blind) if jackknife else self.basis.attrs.sizes.is_uneven
         reasons = {
             _DISCRETE: found.is_discrete,
             _LONE: known.is_lone,

@@ -24,7 +24,7 @@ def withhold(draws: Draws) -> Draws:
         return draws
     table = {name: values for name, (_, values) in draws.tables["jackknife"].items()}
     jackknife, attrs = Jackknife.from_table(table), draws.attrs
-    if not 0 < jackknife.num_lone < attrs["num_units"] / 2 < attrs["num_outcomes"] / 2:
+    if not jackknife.singled.any() or attrs["num_outcomes"] <= attrs["num_units"]:
         return draws
     basis = Basis(xr.Dataset(), table["x"].astype(float), table["axes"])
     posterior, labels, step = dict(draws.posterior), [], chunk_size(16 * len(basis.x))
@@ -34,7 +34,7 @@ def withhold(draws: Draws) -> Draws:
         rows = values.reshape(len(values), -1).T
         blocks = np.split(np.nan_to_num(rows), range(step, len(rows), step))
         u = np.concatenate([basis.entries(block).u for block in blocks])
-        flags = is_lone(np.sum(u @ jackknife.lone * u, 1), np.sum(u**2, 1)).reshape(
+        flags = is_lone(np.sum(u @ jackknife.singled * u, 1), np.sum(u**2, 1)).reshape(
             values.shape[1:]
         )
         posterior[name] = np.where(flags, np.nan, values)

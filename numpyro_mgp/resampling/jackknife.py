@@ -58,7 +58,8 @@ class Jackknife:
     prior: np.ndarray  # the log prior's curvature
     pull: np.ndarray  # and its slope
     lone: np.ndarray  # the information in directions that only one unit informs
-    num_lone: int  # such units, or -1 if there may be some that could not be examined
+    singled: np.ndarray  # the same, of the units that have more such directions than most do
+    is_blind: int  # whether some direction may rest on a few units that could not be examined
     freedom: float  # the units less the strata
     ways: int  # the units that each row belongs to
     information: np.ndarray | None = None  # of each heavy unit, less its part in ``lone``
@@ -92,7 +93,7 @@ class Jackknife:
         tiny = 1e-9 * whole + 1e-150
         light = np.maximum(whole - prior - lone - share, 0) + tiny
         # The directions that rest on one unit are taken to be as noisy as the others.
-        sampling = total * np.maximum(whole - prior, 0) / (mean + light)
+        sampling = total.clip(0) * np.maximum(whole - prior, 0) / (mean + light)
         by_design = (mean + light) ** 2 / (square + light**2 / self.freedom)
         # Satterthwaite's rule again, for heavy tails that the model does not foresee.
         by_data = 2 * (total + tiny) ** 2 / (fourth + 1e-300)

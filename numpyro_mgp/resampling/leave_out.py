@@ -15,7 +15,7 @@ from numpyro_mgp.resampling.score_variance import by_cluster, centred_scores, sc
 from numpyro_mgp.resampling.units import Units
 
 # A unit with less leverage than this changes a variance by under 5%, whatever its direction.
-_HEAVY = 0.05
+HEAVY = 0.05
 # Limits on cost. Each unit's information takes p² densities for all of them together.
 _MAX_HEAVY, _MAX_PARAMETERS, _MAX_CHANGES = 128, 100, 2000
 # The share of a direction that one unit must hold before we ask whether it is the only one.
@@ -31,7 +31,7 @@ class Heavy(NamedTuple):
     peers: np.ndarray
     stratum_sizes: np.ndarray
     lone: np.ndarray
-    num_lone: int
+    singled: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class LeaveOut:
     units: Units
     owners: Sequence[np.ndarray]  # for each way, each piece's unit
     halves: Sequence[np.ndarray]  # one or two estimates of the scores, by (piece, axis)
-    leverage: np.ndarray  # the trace of each unit's information
+    leverage: np.ndarray | None  # the trace of each unit's information, unless it has kinks
     information: Callable[[np.ndarray], np.ndarray]  # summed by a label for each unit
     is_starved: Callable[[], bool]  # whether some direction rests on a handful of units
     prior: np.ndarray
@@ -52,14 +52,12 @@ class LeaveOut:
         counts = np.maximum(units.frequencies, 1)[:, None]
         scores, means = centred_scores(units, self._by_unit)
         # For a single row, this is the whole correction. A group's trace spans many directions.
-        most = 0.5 if units.kind != "groups" and units.second is None else _HEAVY
-        changes = scores * ((1 - self._leverage.clip(0, most)) ** -0.5)[:, None].astype(
-            scores.dtype
-        )
+        most = 0.5 if units.kind != "groups" and units.second is None else HEAVY
+        scales = (1 - self._leverage.clip(0, most)) ** -0.5
+        changes = scores * scales.astype(scores.dtype)[:, None]
         if heavy:
-            changes[heavy.units] = (without_unit(heavy.information) @ scores[heavy.units, :, None])[
-                ..., 0
-            ]
+            inverses = without_unit(heavy.information)
+            changes[heavy.units] = np.einsum("gij,gj->gi", inverses, scores[heavy.units])
         variance = score_variance(units, self.owners, self.halves)
         variance += changes.T @ changes - scores.T @ scores
         changes /= counts**0.25  # so that a cell's fourth power is that of all its units
@@ -68,13 +66,13 @@ class LeaveOut:
         fixed = self.prior + np.outer(self.pull, self.pull)
         if len(means) > 1 and units.second is None:
             fixed = fixed + means.T * units.stratum_sizes @ means
-        listed = heavy._asdict() if heavy else {"lone": np.zeros((size, size)), "num_lone": 0}
-        listed.pop("units", None)
-        unlisted = np.delete(self._leverage, heavy.units if heavy else [])
-        if most == _HEAVY and (unlisted > 0.5).any():
-            listed["num_lone"] = -1
+        listed = heavy._asdict() if heavy else dict.fromkeys(["lone", "singled"], 0 * fixed)
+        unlisted = np.delete(self._leverage, listed.pop("units", []))
+        is_blind = (
+            self.is_starved() if self.leverage is None else most == HEAVY and (unlisted > 0.5).any()
+        )
         return Jackknife(
-            variance=variance,
+            variance=spectral(variance, lambda x: x.clip(0)),  # which rounding can undo
             changes=changes[largest].astype(np.float32),
             model=model,
             model_error=model_error,
@@ -83,6 +81,7 @@ class LeaveOut:
             pull=self.pull,
             freedom=max(units.freedom, 1),
             ways=len(self.owners),
+            is_blind=int(is_blind),
             **listed,
         )
 
@@ -119,13 +118,14 @@ class LeaveOut:
     @cached_property
     def _leverage(self) -> np.ndarray:
         """That of one independent unit. A series' rows are never left out one by one."""
-        is_series = (self.units.block_size or 1) > 1
-        return self.leverage / np.maximum(self.units.frequencies, 1) * (not is_series)
+        if self.leverage is None or (self.units.block_size or 1) > 1:
+            return np.zeros(self.units.count)
+        return self.leverage / np.maximum(self.units.frequencies, 1)
 
     @cached_property
     def _heavy(self) -> Heavy | None:
         units, ways = self.units, len(self.owners)
-        found = np.flatnonzero((self._leverage > _HEAVY) & (units.frequencies > 0))
+        found = np.flatnonzero((self._leverage > HEAVY) & (units.frequencies > 0))
         found = found[np.argsort(-self._leverage[found], kind="stable")]
         found = found[np.cumsum(units.frequencies[found]) <= _MAX_HEAVY]
         if not len(found) or len(self.prior) > _MAX_PARAMETERS:
@@ -150,9 +150,11 @@ class LeaveOut:
         others = parts[len(found) :][: len(strata)]
         totals[: len(others)] += others
         sizes, each = units.stratum_sizes[strata], np.repeat(np.arange(len(found)), counts)
-        num_lone = int(np.sum(np.trace(lone, axis1=1, axis2=2) > _HEAVY))
+        ranks = np.sum(np.linalg.eigvalsh(lone) > HEAVY, 1)
+        usual = np.median(np.pad(ranks, (0, units.count - len(ranks))))  # 1 with fixed effects
+        parts_alone = lone.sum(0), lone[ranks > usual].sum(0)
         peers = totals / sizes[:, None, None]
-        return Heavy(found[each], own[each], stratum[each], peers, sizes, lone.sum(0), num_lone)
+        return Heavy(found[each], own[each], stratum[each], peers, sizes, *parts_alone)
 
     def _lone(self, own: np.ndarray, total: np.ndarray) -> np.ndarray:
         """The part of each unit's information that lies where no other unit has any."""

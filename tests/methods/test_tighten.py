@@ -9,7 +9,7 @@ from helpers import KEY, Z, draws, least_squares, regression, regression_data
 from hypothesis import given
 from hypothesis import strategies as st
 from numpyro.infer import NUTS
-from scipy import stats
+from scipy import optimize, stats
 from synthetic import bagged_fit, compared, grouped_data, random_intercepts
 
 import numpyro_mgp as mgp
@@ -174,6 +174,33 @@ def test_fixed_effects_leave_a_few_treated_clusters_their_jackknife(rng):
     expected = half_width(within, centred, groups, np.array([1, 0]))
     assert np.ptp(interval(fit, "beta")[:, 0]) / 2 == pytest.approx(expected, rel=0.1)
     assert "rests on one unit" in fit.posterior.attrs["kept"]
+
+
+def test_one_treated_cluster_is_withheld_among_fixed_effects(rng):
+    groups, after = np.divmod(np.arange(200), 10)
+    design = np.column_stack([(groups < 1) & (after > 4), after > 4, np.eye(20)[groups]])
+    with pytest.warns(mgp.ReliabilityWarning, match=r"beta\[0\], beta\[2\] are NaN"):
+        fit = mgp.tighten(mgp.bag(BMGP, groups=groups).run(KEY, design, y=rng.normal(size=200)))
+    assert np.isfinite(draws(fit, "beta")[:, [1, *range(3, 22)]]).all()
+
+
+def test_a_loss_with_kinks_gets_the_spread_of_real_refits(rng):
+    def model(X, y):
+        beta = numpyro.sample("beta", dist.Normal(0, 10).expand([2]).to_event(1))
+        numpyro.factor("loss", -3 * jnp.abs(y - X @ beta))
+
+    def refit(rows):
+        def loss(beta):
+            return np.abs(Y[rows] - X[rows] @ beta).sum()
+
+        return optimize.minimize(loss, [1, 2], method="Nelder-Mead").x[1]
+
+    refits = np.array([refit(rows) for rows in rng.integers(400, size=(300, 400))])
+    for fit in mgp.tighten(mgp.bag(model).run(KEY, X, Y)), mgp.Sandwich(model).run(KEY, X, Y):
+        slopes = draws(fit, "beta")[:, 1]
+        # Two SDs from about 300 resamples each, and a posterior that smooths the loss.
+        assert slopes.std() == pytest.approx(refits.std(), rel=Z * np.sqrt(1 / 300))
+        assert abs(slopes.mean() - refits.mean()) < refits.std() / 2
 
 
 def test_one_treated_cluster_is_refused_and_spares_the_rest(rng):
