@@ -139,4 +139,4 @@ def _are_defined(structure: Structure) -> np.ndarray:
 
     found = Program.trace(undefined).fold().constants
     rows = (by_row(structure, name, x) for name, x in found.items())
-    return ~np.column_stack([x.reshape(len(x), -1) for x in rows]).any(1)
+    return np.column_stack([x.reshape(len(x), -1) for x in rows]).sum(1) == 0
