@@ -1,8 +1,14 @@
+import gc
+import os
+
 import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
 
+# For the workers of xdist, which fill the cores already, and which hold millions of JAX's objects.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(50_000, 20, 100)
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

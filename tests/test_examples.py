@@ -33,6 +33,7 @@ STUDENT = [0.216, 0.246], np.array([0.043, 0.042])
 PAPER = {"GPE": ([0.252, 0.294], np.array([0.048, 0.047])), "TPE": STUDENT, "BTPE": STUDENT}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", PAPER)
 def test_actg175_matches_the_paper(trial, engine):
     _, fits = trial
@@ -48,6 +49,7 @@ def test_actg175_matches_the_paper(trial, engine):
     )
 
 
+@pytest.mark.slow
 def test_actg175_bagging_adds_the_sandwich_variance(trial):
     example, fits = trial
     X, arm, y, _ = example["load"]()
@@ -59,12 +61,14 @@ def test_actg175_bagging_adds_the_sandwich_variance(trial):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_actg175_needed_no_bagging_for_arms_2_and_3(trial):
     table = trial[0]["calibration"](KEY)
     assert list(table["verdict"][1:]) == ["safe", "safe", "too narrow"]
     np.testing.assert_allclose(table["sampling_sd"][1:3], [0.0429, 0.0435], Z / 5000**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", PAPER)
 def test_actg175_in_raw_units(trial, engine):
     example, fits = trial
@@ -97,6 +101,7 @@ def test_actg175_effects_match_least_squares_and_lifelines(monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_clustered_example_adds_the_variance_between_schools():
     example = runpy.run_path(str(ROOT / "examples" / "clustered.py"))
     school, tutored, score = data = example["simulate"](np.random.default_rng(0))
@@ -110,6 +115,7 @@ def test_clustered_example_adds_the_variance_between_schools():
     )
 
 
+@pytest.mark.slow
 def test_the_conformal_example_restores_coverage_under_shift():
     example = runpy.run_path(str(ROOT / "examples" / "conformal.py"))
     shares = example["analyse"](KEY, np.random.default_rng(0))[1].iloc[:, 0]
@@ -119,6 +125,7 @@ def test_the_conformal_example_restores_coverage_under_shift():
     assert shares["target", "split, for the target"] == pytest.approx(0.9, abs=error)
 
 
+@pytest.mark.slow
 def test_the_gaze_model_covers_new_participants_at_its_true_parameters():
     example, count = runpy.run_path(str(ROOT / "examples" / "gaze.py")), 300
     fit = fit_of({name: [x] * 400 for name, x in example["TRUTH"].items()}, x=0, y=0)
@@ -130,7 +137,7 @@ def test_the_gaze_model_covers_new_participants_at_its_true_parameters():
 
 
 PAGES = ["README.md", *(f"docs/{p.name}" for p in sorted((ROOT / "docs").glob("*.md")))]
-SLOW = {"docs/index.md": pytest.mark.slow, "docs/effects.md": pytest.mark.slow}
+SLOW = {f"docs/{x}.md": pytest.mark.slow for x in ("index", "effects", "scaling", "new-groups")}
 
 
 @pytest.mark.parametrize("page", [pytest.param(x, marks=SLOW.get(x, ())) for x in PAGES])

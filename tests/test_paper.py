@@ -30,6 +30,7 @@ def test_table_1():
         assert [name for name in published if agrees(ours, count, published[name])] == [method]
 
 
+@pytest.mark.slow
 def test_table_2():
     table = script("sparse_regression")["study"](KEY, "linear", "ridge", 4, 200, 8)
     table = table.xs("active", axis=1, level="set")
@@ -39,6 +40,7 @@ def test_table_2():
             assert abs(table[name][method] - figure) < Z * table[f"{name}_se"][method] * 1.1**0.5
 
 
+@pytest.mark.slow
 def test_table_5_and_the_default_start():
     table = script("quantiles")["study"](KEY, "gamma", 100, 60, ["QMP", "default"]).loc["Q[0.75]"]
     assert abs(table["bias"]["QMP"] + 1.346 - 1.40 - 0.24) < Z * table["bias_se"]["QMP"] * 1.3**0.5

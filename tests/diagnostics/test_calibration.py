@@ -26,6 +26,7 @@ def assert_variances(table, model, sampling, num_bags, slack=0.0):
     np.testing.assert_array_less(np.abs(table["sampling_sd"] ** 2 - sampling), bound)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [NUTS(regression), mgp.MGP(Parametric(regression))])
 def test_the_two_sds_are_the_classical_and_the_robust_errors(method, tmp_path):
     fit = mgp.bag(method, 1200).run(KEY, X, y=Y)
@@ -59,6 +60,7 @@ def test_autocorrelation_within_bags_biases_nothing(rho, count):
     assert_variances(mgp.calibration(fit), 1, np.array([0.5, 3]), 20_000, slack)
 
 
+@pytest.mark.slow
 def test_the_verdict_does_not_depend_on_the_key(rng):
     x = rng.normal(size=2000)
     noise, design = rng.normal(size=2000), np.column_stack([x**0, x])
@@ -85,6 +87,7 @@ def test_the_monte_carlo_interval_covers():
     assert abs(share - 0.95) < Z * np.sqrt(0.95 * 0.05 / 300)
 
 
+@pytest.mark.slow
 def test_the_shape_of_two_unequal_variances():
     y = np.random.default_rng(0).normal(size=(400, 2))
     y = (y - y.mean(0)) @ np.linalg.inv(np.linalg.cholesky(np.cov(y.T))).T * [1, 3]
@@ -108,6 +111,7 @@ def standard_columns(count):
     return (y - y.mean(0)) / y.std(0)
 
 
+@pytest.mark.slow
 def test_only_a_parameters_own_prior_explains_its_small_sampling_variance(tmp_path):
     prior_sd, noise = np.array([10, 0.02, 10, 0.1]), np.array([1.5, 1, 8, 1])
     fit = mgp.bag(NUTS(known_noise), 1000).run(KEY, standard_columns(4), prior_sd, noise)
@@ -129,6 +133,7 @@ def test_only_a_parameters_own_prior_explains_its_small_sampling_variance(tmp_pa
     plt.close("all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "size"), [(2, None), (2, 50), (66, None)])
 def test_strata_explain_only_the_variance_that_lies_between_them(count, size):
     strata = np.arange(200) % count

@@ -19,6 +19,7 @@ def normal_sample(key):
     return (rng.normal(0.1, 1, N),), {}, {"mean": 0.1}
 
 
+@pytest.mark.slow
 def test_a_study_matches_students_t():
     table = mgp.coverage(KEY, {"MGP": mgp.MGP(GaussianMean(0.5))}, normal_sample, 400, prob=0.9)
     row = table.loc["MGP", "mean"]

@@ -18,6 +18,7 @@ def scored(**options):
     return mgp.bag(mgp.MGP(Parametric(regression)), log_likelihood=True, **options)
 
 
+@pytest.mark.slow
 def test_scores_equal_those_of_conjugate_refits():
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 10)), 2), obs=y)
@@ -33,6 +34,7 @@ def test_scores_equal_those_of_conjugate_refits():
     np.testing.assert_array_less(np.abs(scores["elpd"].values - exact), Z * error)
 
 
+@pytest.mark.slow
 def test_a_new_groups_latent_is_integrated_out():
     _, x, y = data = grouped_data()
     fit = mgp.bag(NUTS(random_intercepts), groups="group", log_likelihood=True).run(KEY, *data)

@@ -79,6 +79,7 @@ def test_an_outcome_that_is_also_a_regressor_falls_back():
     np.testing.assert_array_equal(draws(fits["MGP"], "effect"), draws(fits["Bayes"], "effect"))
 
 
+@pytest.mark.slow
 def test_compare_reads_and_fits_once_and_gives_what_each_method_gives_alone(monkeypatch):
     calls, kernel = [], NUTS(location)
     steps = [(start, "trace_call"), (bound_model, "find_structure")]

@@ -54,6 +54,7 @@ def test_factored_steps_follow_the_same_path():
     np.testing.assert_allclose(factored, dense, 1e-3, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bagged", [False, True])
 def test_a_wide_conjugate_model_gives_the_conjugate_posterior(bagged):
     def model(X, y):

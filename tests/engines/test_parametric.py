@@ -28,6 +28,7 @@ def flat(name, shape=()):
     return numpyro.sample(name, dist.ImproperUniform(dist.constraints.real, shape, ()))
 
 
+@pytest.mark.slow
 def test_a_conjugate_model_gives_the_conjugate_posterior():
     def model(X, y):
         beta = numpyro.sample("beta", dist.Normal(1, 0.5).expand([3]))
@@ -137,6 +138,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_starts_at_the_mode_with_the_expected_information(family):
     likelihood, log_pdf, grid, simulate = FAMILIES[family]
@@ -197,6 +199,7 @@ def test_irregular_models_are_refused(model, cause):
         run(model, np.random.default_rng(0).uniform(0.1, 1, 25))
 
 
+@pytest.mark.slow
 def test_a_joint_mode_that_misleads_is_not_a_default():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 20)), rng.normal(size=30)
@@ -206,6 +209,7 @@ def test_a_joint_mode_that_misleads_is_not_a_default():
     assert (attrs["engine"], attrs["weights"]) == ("PosteriorPredictive", "dirichlet")
 
 
+@pytest.mark.slow
 def test_a_kernel_stands_for_its_model_and_an_engine_for_its_method():
     data = regression_data(50)
     expected = mgp.bag(mgp.MGP(Parametric(regression)), 8).run(KEY, *data)

@@ -106,6 +106,7 @@ IRREGULAR = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [pytest.param(k, marks=() if "event" in k else slow) for k in IRREGULAR]
 )

@@ -37,6 +37,7 @@ def limiting_variance(level, n, c):
     return np.sum((joint - level**2) / (i + 1) ** 2, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact_steps", [0, 100])
 def test_the_limit_has_the_full_variance_and_the_right_factor(exact_steps):
     engine = QuantileRegression(LEVELS, bandwidth=0.6, exact_steps=exact_steps)
@@ -49,6 +50,7 @@ def test_the_limit_has_the_full_variance_and_the_right_factor(exact_steps):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [0, 1])
 def test_published_settings_have_the_published_law(columns):
     x, y, rng = standardised(YEAR), standardised(Y), np.random.default_rng(1)
@@ -70,6 +72,7 @@ def test_published_settings_have_the_published_law(columns):
     assert_same_law(batches(fit, name), reference.reshape(100, 20, -1))
 
 
+@pytest.mark.slow
 def test_tuning_picks_the_published_bandwidth():
     y = standardised(Y)
     _, _, c = published.quantile_fit(np.random.default_rng(1), np.ones((N, 1)), y, 200)
@@ -90,6 +93,7 @@ def test_the_fit_does_not_follow_the_maximum():
     assert abs(after.mean() - before.mean()) < before.std() / 2
 
 
+@pytest.mark.slow
 def test_large_samples_find_the_true_quantile_lines():
     rng = np.random.default_rng(2)
     x = rng.uniform(0, 4, 4000)
@@ -122,6 +126,7 @@ def test_predicted_quantiles_never_cross():
     np.testing.assert_allclose(predicted[:, :, 0], lines[:, :, 0])
 
 
+@pytest.mark.slow
 def test_a_functional_sees_the_same_curve():
     fit = mgp.MGP(Quantile(0.5), mgp.functionals.quantile(0.5)).run(KEY, Y)
     assert np.mean((draws(fit, "Q")[:, 0] - draws(fit, "quantile")) ** 2) < 0.02 * np.var(

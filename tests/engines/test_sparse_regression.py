@@ -22,6 +22,7 @@ def conjugate(X, y, variance, noise):
     return covariance @ X.T @ y / noise**2, covariance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(40, 5), (8, 20)])
 def test_the_ridge_limit_is_the_conjugate_posterior(shape):
     X, y = data(*shape)
@@ -45,6 +46,7 @@ def test_the_ladders_are_the_published_ones():
     np.testing.assert_allclose(SpikeSlab(9, 0.0005, 0.25).ladder, [1, *LADDER])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("df", "shape"), [(None, (30, 6)), (4, (30, 6)), (4, (20, 32))])
 def test_spike_and_slab_has_the_published_law(df, shape):
     X, y = data(*shape)
@@ -84,9 +86,9 @@ def test_frames_name_the_coefficients_and_change_no_draw():
 @pytest.mark.parametrize(
     ("prior", "shape", "weights"),
     [
-        (Ridge(), (40, 5), "multinomial"),
+        (Ridge(), (40, 5), "bootknife"),
         (Ridge(), (20, 32), "dirichlet"),
-        (SpikeSlab(), (20, 32), "multinomial"),
+        (SpikeSlab(), (20, 32), "bootknife"),
     ],
 )
 def test_auto_weights_keep_every_row_when_free_coefficients_near_n(prior, shape, weights):

@@ -48,6 +48,7 @@ def fit_of(family, y):
     return batches(mgp.MGP(Parametric(model)).run(KEY, y), "t")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", ["probs", *(pytest.param(k, marks=pytest.mark.slow) for k in ("logits", "Dirichlet"))]
 )

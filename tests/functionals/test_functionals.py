@@ -50,6 +50,7 @@ def test_quantiles_are_those_of_each_draws_distribution():
     np.testing.assert_array_less(noise, 0.02 * exact.var(0))
 
 
+@pytest.mark.slow
 def test_a_counterfactual_effect_on_a_binary_outcome():
     def model(x, treated, y=None):
         b = numpyro.sample("b", dist.Normal(0, 5).expand([3]))

@@ -49,6 +49,7 @@ method.run(KEY, *regression_data(200))
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_fit(tmp_path, monkeypatch):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path], env=environment)
@@ -205,6 +206,7 @@ def test_an_extended_fit_is_the_longer_run(method, tmp_path):
         np.testing.assert_allclose(extended["out_of_bag"][name], whole["out_of_bag"][name], 1e-3)
 
 
+@pytest.mark.slow
 def test_only_a_whole_fit_of_the_same_run_is_extended():
     method = mgp.MGP(GaussianMean(), mgp.functionals.quantile(0.5), horizon=9, record_paths=True)
     fit, longer = mgp.bag(method, 8).run(KEY, Y), mgp.bag(method, 12)

@@ -89,6 +89,7 @@ def test_every_item_runs_once_and_comes_back_in_order(count, batch_size, chunk_s
     assert sum(map(len, batches)) == count and max(map(len, batches)) <= batch_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", [MODEL, NUTS(MODEL), mgp.MGP(Parametric(MODEL), mgp.functionals.mean())], ids=type
 )
@@ -150,6 +151,7 @@ class Doubtful:
     pd.testing.assert_frame_equal(*(table.drop(columns="seconds") for table in tables))
 
 
+@pytest.mark.slow
 def test_a_dask_run_survives_the_death_of_every_worker(client, tmp_path):
     before = set(client.run(os.getpid).values())
     for name in "fuse-1", "fuse-2":
@@ -182,6 +184,7 @@ def test_a_chunk_that_dask_gives_up_on_runs_in_the_caller(tmp_path):
     assert_same_fit(fit, mgp.bag(MEAN, 8).run(KEY, Y))
 
 
+@pytest.mark.slow
 def test_a_process_pool_gives_the_same_draws_even_if_it_breaks(tmp_path):
     expected = mgp.bag(MEAN, 32).run(KEY, Y)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -222,6 +225,7 @@ def test_what_cannot_run_is_refused():
         mgp.bag(mgp.MGP(Locked()), executor=pool).run(KEY, Y)
 
 
+@pytest.mark.slow
 def test_several_devices_and_batched_chains_give_the_same_draws():
     script = Path(__file__).with_name("on_devices.py")
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(script.parents[1])}

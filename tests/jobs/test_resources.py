@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from helpers import KEY, regression, regression_data
 
 import numpyro_mgp as mgp
@@ -28,6 +29,7 @@ print(*(sum(event.endswith(x) for event in events) for x in ("cache_hits", "cach
 """
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_serves_another_process_and_other_data(tmp_path):
     def run(seed):
         environment = os.environ | {
@@ -43,6 +45,7 @@ def test_the_persistent_cache_serves_another_process_and_other_data(tmp_path):
     assert compiled > 3 and second == [compiled, 0]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_bags_times_rows():
     y, peaks = np.random.default_rng(0).normal(size=1_000_000), []
     for count in 16, 80:
@@ -54,6 +57,7 @@ def test_memory_does_not_grow_with_bags_times_rows():
     assert peaks[1] - peaks[0] < 32 * y.nbytes
 
 
+@pytest.mark.slow
 def test_runs_leave_nothing_behind():
     def held_after(seeds):
         for seed in seeds:

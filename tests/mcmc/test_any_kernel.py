@@ -57,6 +57,7 @@ def moments():
     return slope, 1 / (X @ X), np.sum((X * (Y - slope * X)) ** 2) / (X @ X) ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "product", [reverse_only, forward_only, ref, pytest.param(ode, marks=pytest.mark.slow)]
 )

@@ -54,6 +54,7 @@ def test_copes_with_raw_units_in_float32():
         assert_moments(batches(mgp.Bayes(route).run(KEY, raw, Y), "beta"), *conjugate(raw, Y))
 
 
+@pytest.mark.slow
 def test_bayesbag_has_the_exact_variance_of_a_conjugate_mean():
     y, ones = np.random.default_rng(2).normal(0, 3, 50), np.ones((50, 1))
     precision = 50 + 1 / 4
@@ -83,6 +84,7 @@ def two_modes(y):
     numpyro.sample("y", dist.Normal(theta**2, 1), obs=y)
 
 
+@pytest.mark.slow
 def test_several_modes_are_reported_unless_the_start_chooses_one():
     y = np.random.default_rng(3).normal(9, 1, 50)
     # Eight keys, since four random starts land on one side once in eight runs.

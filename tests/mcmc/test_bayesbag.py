@@ -55,6 +55,7 @@ def near_separation():
     return model, (x, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [outlier, overdispersion, funnel, near_separation])
 def test_matches_brute_force_refits(problem):
     model, data = problem()
@@ -66,6 +67,7 @@ def test_matches_brute_force_refits(problem):
             assert_same_law(batches(fit, name), expected)
 
 
+@pytest.mark.slow
 def test_bags_unlike_the_full_fit_are_tuned_on_their_own():
     model, data = outlier()
     fit = mgp.bag(NUTS(model), weights="multinomial").run(KEY, *data)
@@ -76,6 +78,7 @@ def test_bags_unlike_the_full_fit_are_tuned_on_their_own():
     assert abs(clean.mean() - (24 / 25) ** 25) < 4 * np.sqrt(0.25 / 400)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("burn_in", [0, 2])
 def test_a_short_burn_in_is_caught_and_lengthened(burn_in):
     model, data = overdispersion()

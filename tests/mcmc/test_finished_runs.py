@@ -19,6 +19,7 @@ def mcmc():
     return mcmc
 
 
+@pytest.mark.slow
 def test_it_is_a_fit(mcmc):
     beta = np.asarray(mcmc.get_samples()["beta"])
     table = mgp.summary(mcmc, "beta", coords={"coefficient": 1})

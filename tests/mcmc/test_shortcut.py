@@ -93,6 +93,7 @@ def rare_level(X, y):
     return np.column_stack([X[:, :-1], np.arange(len(y)) < 14]), y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [lambda *data: data, raw_units, gross_outlier, rare_level])
 def test_each_bag_has_its_exact_posterior_and_shows_its_variance(change, counts):
     X, y = change(*design())

@@ -34,6 +34,7 @@ def test_a_learning_rate_scales_the_loss_and_not_the_prior():
     assert_moments(batches(mgp.bag(mgp.Gibbs(model, 0.025)).run(KEY, y), "theta"), 1.5, 0.10125)
 
 
+@pytest.mark.slow
 def test_one_mean_is_calibrated_at_its_inverse_variance(compilations, tmp_path):
     fit = mgp.GPC(location, num_bags=BAGS).run(KEY, 2 * WHITE[:, 0])
     assert rate(fit) == pytest.approx(0.25, rel=ERROR)
@@ -49,6 +50,7 @@ def test_one_mean_is_calibrated_at_its_inverse_variance(compilations, tmp_path):
     assert not compilations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "root"),
     [

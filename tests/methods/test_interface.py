@@ -64,6 +64,7 @@ def test_data_in_a_closure_is_never_stale():
     assert_identical(method.run(KEY), SMALL.run(KEY, X, y=-Y))
 
 
+@pytest.mark.slow
 def test_data_as_users_hold_it_gives_the_same_draws():
     whole, y = np.round(3 * X), np.round(3 * Y)
     expected = SMALL.run(KEY, whole, y=y)

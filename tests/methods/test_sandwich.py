@@ -24,8 +24,11 @@ def assert_covariance(values, expected, rtol, df=400):
 def test_least_squares_in_raw_units():
     design = np.column_stack([X[:, 0], 300 + 100 * X[:, 1]])
     fit = mgp.Sandwich(regression).run(KEY, design, y=Y)
-    # The squares of this slope's scores have about 30 degrees of freedom.
-    assert_covariance(draws(fit, "beta"), least_squares(design, Y)[2], 2 * SLACK, 30)
+    influence = np.linalg.pinv(design)
+    leverage, residuals = np.diag(design @ influence), Y - design @ influence @ Y
+    changes = influence * residuals / np.sqrt(1 - leverage)  # those of HC2
+    df = 2 * np.sum(changes**2, 1) ** 2 / np.sum(changes**4, 1)
+    assert_covariance(draws(fit, "beta"), changes @ changes.T, 2 * SLACK, df.min())
     assert (draws(fit, "sigma") > 0).all()
 
 

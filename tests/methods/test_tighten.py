@@ -36,6 +36,7 @@ def half_width(X, y, groups, contrast):
     return max(stats.t.ppf(0.975, df) * se, 1.96 * classical)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32), st.lists(st.floats(0.05, 20), min_size=1, max_size=4))
 def test_every_direction_gets_the_larger_variance(seed, eigenvalues):
     rng, size = np.random.default_rng(seed), len(eigenvalues)
@@ -118,6 +119,7 @@ def constrained(label, y):
     numpyro.sample("y", dist.Normal(low, scale).to_event(1), obs=y)
 
 
+@pytest.mark.slow
 def test_supports_hold_after_saving_and_loading(tmp_path):
     rng = np.random.default_rng(0)
     data = rng.choice(3, 300, p=[0.04, 0.16, 0.8]), rng.normal([0, -3.7], 1, (300, 2))
@@ -139,6 +141,7 @@ def test_a_linear_functional_stays_consistent():
     np.testing.assert_allclose(draws(fit, "mean"), draws(fit, "again"))
 
 
+@pytest.mark.slow
 def test_local_sites_keep_their_bagged_draws():
     bagged = mgp.bag(NUTS(random_intercepts), 100, groups="group").run(KEY, *grouped_data())
     fit = mgp.tighten(bagged)
@@ -150,6 +153,7 @@ def test_local_sites_keep_their_bagged_draws():
         mgp.calibration(bagged, "level")
 
 
+@pytest.mark.slow
 def test_a_redundant_intercept_affects_only_what_depends_on_it():
     level = np.arange(400) % 3
     design = np.column_stack([X, np.eye(3)[level]])
@@ -164,6 +168,7 @@ def test_a_redundant_intercept_affects_only_what_depends_on_it():
     assert list(notes != "") == list(kept) and "prior is strong" in fit.posterior.attrs["kept"]
 
 
+@pytest.mark.slow
 def test_fixed_effects_leave_a_few_treated_clusters_their_jackknife(rng):
     groups, after = np.divmod(np.arange(200), 10)
     design = np.column_stack([(groups < 4) & (after > 4), after > 4, np.eye(20)[groups]])
@@ -184,6 +189,7 @@ def test_one_treated_cluster_is_withheld_among_fixed_effects(rng):
     assert np.isfinite(draws(fit, "beta")[:, [1, *range(3, 22)]]).all()
 
 
+@pytest.mark.slow
 def test_a_loss_with_kinks_gets_the_spread_of_real_refits(rng):
     def model(X, y):
         beta = numpyro.sample("beta", dist.Normal(0, 10).expand([2]).to_event(1))

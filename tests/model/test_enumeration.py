@@ -73,6 +73,7 @@ def every_labelling(model, y, share, loc):
     return paths, prior.sum(1, keepdims=True) + outcomes.sum(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shape"), [(mixture, (9,)), (raters, (3, 9)), (hidden_markov, (4, 9))]
 )

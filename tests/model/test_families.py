@@ -37,6 +37,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CASES)
 def test_nodes_give_the_mean_and_the_sd_to_one_percent(family):
     make, truth = CASES[family]

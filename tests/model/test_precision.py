@@ -107,6 +107,7 @@ def successes(trials):
     return y, digamma(a) - digamma(b), polygamma(1, a) + polygamma(1, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trials", [100, 10**5, 10**6])
 def test_a_density_that_is_too_coarse_is_sampled_in_float64(trials):
     y, mean, variance = successes(trials)

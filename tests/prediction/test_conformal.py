@@ -115,6 +115,7 @@ def test_full_sets_equal_conjugate_refits():
     assert sets.ess.max() < 20_000
 
 
+@pytest.mark.slow
 def test_a_wrong_model_is_covered_all_the_same():
     design, y = regression_data(30_000, 1)
     fit = mgp.bag(mgp.MGP(Parametric(regression))).run(KEY, X, y=Y)

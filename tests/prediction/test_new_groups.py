@@ -33,6 +33,7 @@ def values(prediction, name):
     return prediction["predictions"][name].values.reshape(100, 40, -1)
 
 
+@pytest.mark.slow
 def test_a_groups_rows_share_fresh_latents():
     prediction = mgp.NewGroups(lines, FIT, "participant").predict(KEY, *design(2))
     curve = np.kron(np.eye(2), LOADINGS @ LOADINGS.T) + 1
@@ -45,6 +46,7 @@ def test_a_groups_rows_share_fresh_latents():
     np.testing.assert_array_equal(prediction["predictions_constant_data"]["y_group"], design(2)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("update", [False, True])
 def test_given_some_rows_the_rest_are_conditionally_normal(update):
     y = np.append([1.5, 1.7, 1.6], np.full(13, np.nan))
@@ -59,6 +61,7 @@ def test_given_some_rows_the_rest_are_conditionally_normal(update):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_a_skewed_latent_has_its_conjugate_posterior():
     def model(group, y=None):
         shape = numpyro.sample("mu", dist.Exponential())
@@ -85,6 +88,7 @@ def test_the_simultaneous_multiplier_of_independent_rows():
     np.testing.assert_allclose(table["simultaneous_upper"], 2.48, atol=Z * 0.018)
 
 
+@pytest.mark.slow
 def test_held_out_groups_score_and_repair_the_bands():
     count, rng = 1000, np.random.default_rng(0)
     prediction = mgp.NewGroups(lines, fit_of({"mu": np.zeros(1000)}), "z").predict(

@@ -50,6 +50,7 @@ def test_all_four_posteriors_give_predictive_checks():
         mgp.predict(KEY, regression, fit, frame.rename(columns={"dose": "age"}))
 
 
+@pytest.mark.slow
 def test_a_plain_numpyro_fit_of_a_conditioned_model():
     def model(n):
         rate = numpyro.sample("rate", dist.Gamma(1, 1))

@@ -167,6 +167,7 @@ CASES = [
 # fmt: on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("holder", "features", "truth"), CASES)
 def test_new_rows_get_the_fitted_features(holder, features, truth):
     wanted = np.array(truth(NEW), float)

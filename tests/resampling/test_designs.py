@@ -53,6 +53,7 @@ def two_arms(trials, y):
     sample("y", dist.Binomial(trials, logits=logits), obs=y)
 
 
+@pytest.mark.slow
 def test_the_trials_of_two_binomial_rows_give_woolfs_variance():
     fits = mgp.compare(two_arms).run(KEY, np.full(2, 1000), np.array([100, 160]))
     assert "2,000 trials" in repr(fits)
@@ -80,6 +81,7 @@ def counts(rng, size, number=20_000):
     return rng.multinomial(size, np.ones(size) / size, number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [NUTS(location), mgp.MGP(Parametric(location))], ids=type)
 def test_two_way_clusters_give_the_pigeonhole_bootstrap(rng, method):
     a, b, y = crossed_data(rng)
@@ -106,6 +108,7 @@ def test_a_person_has_one_weight_on_either_side_of_a_pair(rng):
     assert_moments(batches(fit, "mu"), variance=variance)
 
 
+@pytest.mark.slow
 def test_crossed_random_effects_are_copied_in_both_ways(rng):
     """A resample is again a full table, whose mean has a known Gaussian posterior."""
     a, b, y = crossed_data(rng, 8, 6)
@@ -151,6 +154,7 @@ def test_sorted_samples_in_separate_plates_give_welchs_variance(rng):
     assert_sandwich(mgp.Sandwich(model).run(KEY, *samples), "gap", samples.var(1).sum() / 100)
 
 
+@pytest.mark.slow
 def test_all_four_fits_take_the_rows_that_groups_choose(rng):
     def model(y):
         mu = sample("mu", dist.Normal(0, 100))

@@ -34,6 +34,7 @@ def location(y):
     sample("y", dist.Normal(sample("mu", dist.Normal(0, 100)), 1), obs=y)
 
 
+@pytest.mark.slow
 def test_strata_size_dirichlet_weights_and_blocks_have_their_exact_variances(rng):
     def check(y, between, size=N, **options):
         for method in (NUTS(location), mgp.MGP(Parametric(location))):
@@ -94,6 +95,7 @@ def panel(y):
     step(previous, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [lagged, lagged_in_jax, seasonal_counts, scanned, smoothed, lagged_factor, panel]
 )
@@ -181,6 +183,7 @@ def subsampled(y):
         sample("y", dist.Normal(mu), obs=numpyro.subsample(y, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "message"),
     [

@@ -118,6 +118,7 @@ def test_every_form_of_a_random_effect_gives_its_groups(effect):
     check(effect, "index", "long", False, 0)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(*FORMS, st.integers(0, 99))
 def test_any_combination_of_forms_gives_the_same_groups(effect, pick, layout, looped, seed):

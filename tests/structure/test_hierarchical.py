@@ -58,6 +58,7 @@ def reference():
     return refit(centred, resample_groups, 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [centred, non_centred])
 def test_matches_refits_in_which_a_repeated_group_is_a_new_group(model, reference):
     labels = np.array([f"school {g}" for g in GROUP])
@@ -74,6 +75,7 @@ def test_matches_refits_in_which_a_repeated_group_is_a_new_group(model, referenc
     assert_moments((standard / np.sqrt(1 + extra)).reshape(400, 5, G), 0, 1)
 
 
+@pytest.mark.slow
 def test_one_latent_for_each_row(rng):
     def meta_analysis(se, y):
         mu, tau = hyperparameters()
@@ -91,6 +93,7 @@ def test_one_latent_for_each_row(rng):
         assert_same_law(batches(fit, name), expected)
 
 
+@pytest.mark.slow
 def test_unequal_groups_with_unequal_numbers_of_latents(rng):
     """Classes within schools, all Gaussian, so that each bag's posterior is known."""
     school = np.repeat(np.arange(10), [1, 2, 3, 1, 4, 2, 1, 3, 2, 1])
@@ -141,6 +144,7 @@ def looped(group, x, y):
 REPARAMETERISED = numpyro.handlers.reparam(centred, {"u": LocScaleReparam(0)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [centred, non_centred, REPARAMETERISED, correlated_slopes, design_matrix, wide, looped]
 )
@@ -164,6 +168,7 @@ def test_fixed_effects_and_shrinkage_priors_are_global():
         assert (found.unit, found.n, found.local_sites) == ("rows", G * M, ())
 
 
+@pytest.mark.slow
 def test_the_population_is_one_of_new_groups():
     method = mgp.MGP(PosteriorPredictive(centred), mgp.functionals.mean(), num_samples=400)
     fit = method.run(KEY, GROUP, 0 * X, Y)
@@ -189,6 +194,7 @@ def test_refusals_name_a_remedy_that_works():
         mgp.bag(crossed, groups=["u", "v"], weights="dirichlet").run(KEY, GROUP, X, Y)
 
 
+@pytest.mark.slow
 def test_imputed_covariates_are_local_to_their_rows(rng):
     def model(x, y):
         missing = np.flatnonzero(np.isnan(x))
@@ -208,6 +214,7 @@ def test_imputed_covariates_are_local_to_their_rows(rng):
     assert_moments(batches(fit, "centre"), means.mean(), means.var() + np.mean(1 / precision))
 
 
+@pytest.mark.slow
 def test_a_centred_funnel_is_exact():
     """The eight schools (Rubin 1981), against quadrature with the effects summed out."""
     se, y = np.array([15, 10, 16, 11, 9, 11, 10, 18]), np.array([28, 8, -3, 7, -1, 1, 18, 12])
@@ -236,6 +243,7 @@ def test_a_centred_funnel_is_exact():
         assert 3 < shift < 6  # about the root mean square of tau, so not standardised
 
 
+@pytest.mark.slow
 def test_a_shrunk_treatment_effect_gets_the_noise_of_its_own_arm(rng):
     arm = np.repeat(np.arange(7), 50)
     y = np.arange(7)[arm] + rng.normal(size=350) * np.where(arm == 6, 4, 1)
@@ -267,5 +275,5 @@ def test_few_rows_with_varying_slopes_give_no_warning(rng):
     attrs = mgp.bag(model, 40).run(KEY, rng.binomial(100, rng.beta(8, 8, 12))).posterior.attrs
     assert (attrs["num_units"], attrs["weights_reason"]) == (
         6,
-        "every resample informs every parameter",
+        "the sample, or a stratum, is small",
     )

@@ -241,6 +241,7 @@ ONE_READING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_READING)
 def test_one_reading(name):
     model, count = ONE_READING[name]
@@ -267,6 +268,7 @@ SEVERAL_READINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEVERAL_READINGS)
 def test_each_line_of_a_refusal_chooses_its_reading(name):
     model, counts = SEVERAL_READINGS[name]
@@ -293,6 +295,7 @@ NO_SCHEME = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NO_SCHEME)
 def test_a_model_with_no_scheme_is_refused_with_a_remedy_that_works(name):
     model, message = NO_SCHEME[name]

@@ -19,6 +19,7 @@ from numpyro_mgp.structure.density import Densities
 QUICK = {"xla_backend_optimization_level": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_weights_equal_duplicated_rows(name):
     make, *data = zoo.MODELS[name]
@@ -69,6 +70,7 @@ def sandwich(model, args, fit, names):
     return np.diag(bread)[index], np.diag(bread @ scores.T @ scores @ bread)[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["multivariate", "two sites", "binomial"])
 def test_all_four_posteriors_have_laplace_or_sandwich_errors(name):
     make, *data = zoo.MODELS[name]
@@ -83,6 +85,7 @@ def test_all_four_posteriors_have_laplace_or_sandwich_errors(name):
         assert_moments(values, variance=variance, slack=0.15)
 
 
+@pytest.mark.slow
 def test_preprocessing_and_masked_nan_inside_the_model():
     def model(x, y):
         standard = (x - jnp.nanmean(x)) / jnp.nanstd(x)
@@ -128,6 +131,7 @@ def two_samples(first, second):
     numpyro.sample("second", dist.Normal(mu[1], 1), obs=second)
 
 
+@pytest.mark.slow
 def test_separate_samples_are_strata():
     first, second = 2 * zoo.X[:15], 3 * zoo.X[15:]
     variance = [(1 + x.var()) / len(x) for x in (first, second)]
