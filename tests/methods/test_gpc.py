@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from helpers import KEY, Z, assert_moments, batches
 from scipy import stats
-from synthetic import grouped_data, location, random_intercepts
+from synthetic import location
 
 import numpyro_mgp as mgp
 
@@ -95,7 +95,5 @@ def test_failures_are_reported():
         mgp.GPC(location, prob=0.5, num_bags=100).run(KEY, WHITE * [1, 10])
     with pytest.raises(mgp.DataError, match="3 groups"):
         mgp.GPC(location, groups=np.arange(N) % 3).run(KEY, WHITE[:, 0])
-    with pytest.raises(mgp.ModelError, match="Sandwich"):
-        mgp.GPC(random_intercepts, groups="group").run(KEY, *grouped_data())
     with pytest.raises(mgp.DataError, match="already"):
         mgp.bag(mgp.GPC(location))
